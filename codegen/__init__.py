@@ -1,0 +1,1 @@
+"""Number formats, the kernel IR, and its Triton and C++ emitters."""
