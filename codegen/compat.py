@@ -1,0 +1,53 @@
+"""What differs between releases of torch, and every private API of it that the kernels need."""
+
+import functools
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
+
+# What an ordinary dense tensor carries. Sparse, nested, meta, batched, functional and lazily
+# negated tensors all carry something more.
+_PLAIN_KEYS = (
+    DispatchKey.CPU,
+    DispatchKey.CUDA,
+    DispatchKey.ADInplaceOrView,
+    DispatchKey.AutogradCPU,
+    DispatchKey.AutogradCUDA,
+    DispatchKey.AutocastCPU,
+    DispatchKey.AutocastCUDA,
+)
+_OTHER_KEYS = ~functools.reduce(DispatchKeySet.__or__, map(DispatchKeySet, _PLAIN_KEYS)).raw_repr()
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+# Looked up once: these run on every cast.
+_dispatch_keys = torch._C._dispatch_keys
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._is_torch_function_mode_enabled
+_transforms = torch._C._are_functorch_transforms_active
+_jit_tracer = torch._C._get_tracing_state
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is no more than its memory, on the CPU or a CUDA device."""
+    return type(tensor) in _PLAIN_TYPES and not _dispatch_keys(tensor).raw_repr() & _OTHER_KEYS
+
+
+def ops_are_observed() -> bool:
+    """Whether a mode, transform or tracer is active, which would miss a kernel's work."""
+    return bool(
+        _dispatch_modes()
+        or _function_modes()
+        or _transforms()
+        or _jit_tracer()
+        or forward_ad._current_level >= 0
+    )
+
+
+@functools.cache
+def e4m3_saturates() -> bool:
+    """Whether eager casts a value beyond e4m3's range to its largest value, rather than to NaN."""
+    with _disable_current_modes():  # Kernels are also built while a graph is being traced.
+        huge = torch.full((), torch.inf, dtype=torch.float32, device="cpu")
+        return not huge.to(torch.float8_e4m3fn).float().isnan().item()

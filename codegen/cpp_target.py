@@ -1,0 +1,102 @@
+"""Kernels for the CPU, as SIMD C++."""
+
+import os
+import struct
+from collections.abc import Callable, Sequence
+
+import torch
+
+from . import compat
+from .emit import Syntax, operands, statements
+from .ir import Kernel
+from .toolchain import load_library
+
+SYNTAX = Syntax(
+    assign="const Floats {name} = {value};",
+    load="load<{format}>({pointer} + {index}, lanes)",
+    load_shared="broadcast<{format}>({pointer} + {index})",
+    store="store<{format}>({pointer} + i, lanes, {value});",
+    constant="constant({bits:#010x} /* {value} */)",
+    round="round_to<{format}>({value})",
+    operators={
+        "add": "{} + {}",
+        "mul": "{} * {}",
+        "div": "{} / {}",
+        "min": "minimum({}, {})",
+        "max": "maximum({}, {})",
+    },
+    integer_division="/",
+)
+
+FLAGS = {
+    "portable": (),
+    "avx2": ("-DFXCAST_AVX2", "-mavx2", "-mf16c"),
+    "avx512": ("-DFXCAST_AVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mf16c"),
+}
+
+_SOURCE = """\
+// {kernel}
+#include "conversions.h"
+#include "loops.h"
+
+using namespace fxcast;
+using e4m3 = basic_e4m3</*kSaturates=*/{saturates}>;
+
+static void span(const Job<{count}>& job, int64_t begin, int64_t end) {{
+  {pointers}
+  for_each_vector(begin, end, [=](int64_t i, int lanes) __attribute__((always_inline)) {{
+    {body}
+  }});
+}}
+
+extern "C" void kernel(const Launch* launch) {{ run_jobs(span, launch); }}
+"""
+
+_max_threads: Callable[[], int] = torch.get_num_threads
+
+
+def _use_one_thread() -> None:
+    global _max_threads
+    _max_threads = lambda: 1  # noqa: E731
+
+
+# OpenMP's threads do not survive a fork, and the child would wait for them for ever.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_use_one_thread)
+
+
+def source(kernel: Kernel) -> str:
+    """The C++ for `kernel`, which is the same for every instruction set."""
+    pointers = [
+        f"auto* const {name} = job.operand<{format}>({number});"
+        for number, (name, format) in enumerate(operands(kernel).items())
+    ]
+    return _SOURCE.format(
+        kernel=kernel,
+        saturates=str(compat.e4m3_saturates()).lower(),
+        count=len(pointers),
+        pointers="\n  ".join(pointers),
+        body="\n    ".join(statements(kernel, SYNTAX)),
+    )
+
+
+class CppKernel:
+    """A kernel built for one instruction set. Its operands are dense and laid out alike."""
+
+    def __init__(self, kernel: Kernel, instruction_set: str) -> None:
+        # The one argument is a packed `Launch`: ctypes is slow to convert each of several.
+        self._function = load_library(source(kernel), FLAGS[instruction_set]).kernel
+        self._function.restype = None
+        self._pack = struct.Struct(f"{3 + len(operands(kernel))}q").pack
+
+    def launch(self, *tensors: torch.Tensor) -> None:
+        """Runs over the inputs and then the outputs in `tensors`."""
+        size = tensors[0].numel()
+        self._function(self._pack(_max_threads(), 1, size, *map(torch.Tensor.data_ptr, tensors)))
+
+    def launch_group(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        """Runs a kernel of one input and one output over every pair."""
+        fields = [_max_threads(), len(inputs)]
+        for input, output in zip(inputs, outputs, strict=True):
+            fields += input.numel(), input.data_ptr(), output.data_ptr()
+        self._function(struct.pack(f"{len(fields)}q", *fields))
