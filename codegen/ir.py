@@ -137,6 +137,11 @@ class Kernel:
         return tuple(value for value in self.values if isinstance(value, Load))
 
     @functools.cached_property
+    def is_groupable(self) -> bool:
+        """Whether the kernel maps one tensor to one tensor, and so can run over many at once."""
+        return self.loads == (Load(0),) and len(self.outputs) == 1
+
+    @functools.cached_property
     def formats(self) -> tuple[Format, ...]:
         """Each format that the kernel converts to or from."""
         rounded = [value.dtype for value in self.values if isinstance(value, Round)]

@@ -15,6 +15,7 @@ from . import cpu
 from .cpp_target import CppKernel
 from .emit import KernelUnavailableError
 from .ir import ELEMENT, Kernel, Load
+from .triton_target import TritonKernel, hardware_of
 
 
 class BuiltKernel(Protocol):
@@ -76,7 +77,7 @@ def run(
 
 def run_group(kernel: Kernel, tensors: Sequence[Tensor]) -> list[Tensor]:
     """`run(kernel, [tensor])[0]` for each of `tensors`, in one launch."""
-    if kernel.loads != (Load(0),) or len(kernel.outputs) != 1:
+    if not kernel.is_groupable:
         raise ValueError(f"a group needs one elementwise input and one output, unlike '{kernel}'")
     if not tensors:
         return []
@@ -92,12 +93,19 @@ def run_group(kernel: Kernel, tensors: Sequence[Tensor]) -> list[Tensor]:
     return outputs
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """False if the tensor's storage is empty, as after FSDP has freed a parameter."""
+    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
+
+
 @functools.cache
 def _try_build(kernel: Kernel, device: torch.device) -> BuiltKernel | str:
     """The built kernel or the reason for its failure, so that neither is worked out twice."""
     try:
         if device.type == "cpu":
             return CppKernel(kernel, cpu.instruction_set())
+        if device.type == "cuda":
+            return TritonKernel(kernel, hardware_of(device))
     except KernelUnavailableError as error:
         return str(error)
     return f"there are no kernels for {device.type} devices"
@@ -143,9 +151,8 @@ def _check_tensor(kernel: Kernel, tensor: Tensor, dtype: torch.dtype, device: to
         raise ValueError(
             f"'{kernel}' needs {dtype} on {device}, not {tensor.dtype} on {tensor.device}"
         )
-    # Such as a parameter whose storage FSDP has freed: an error is better than a crash.
-    if tensor.data_ptr() == tensor.storage_offset() * dtype.itemsize and tensor.numel():
-        raise ValueError(f"'{kernel}' was given a tensor that has no memory")
+    if not has_memory(tensor) and tensor.numel():
+        raise RuntimeError(f"'{kernel}' was given a tensor whose data is not allocated")
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -65,8 +65,8 @@ def _cast_one(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.to(dtype)
 
     result = torch.empty_like(tensor, dtype=dtype)
-    # The checks in `run` would double the time of a small cast, and this one needs none of them.
-    if tensor.is_contiguous() or tensor.stride() == result.stride():
+    # The general checks in `run` would double the time of a small cast.
+    if (tensor.is_contiguous() or tensor.stride() == result.stride()) and launch.has_memory(tensor):
         built.launch(tensor, result)
     else:
         launch.run(cast_kernel(tensor.dtype, dtype), [tensor], [result])
