@@ -1,0 +1,1 @@
+"""Benchmarks: every figure that the project publishes comes from here."""
