@@ -1,1 +1,24 @@
-"""A torch.compile backend for mixed precision."""
+"""A torch.compile backend for mixed precision: `torch.compile(model, backend="fxcast")`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fxcast.casts import cast
+    from fxcast.report import explain, explaining
+
+__all__ = ["cast", "explain", "explaining"]
+
+# Loaded on first use: a program that only casts should not wait for Inductor to import.
+_HOMES = {"cast": "casts", "explain": "report", "explaining": "report"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fxcast' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"fxcast.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,80 @@
+"""The `torch.compile` backend: our passes, hooked into Inductor."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxcast import codegen, compat, passes
+from fxcast.options import Options
+from fxcast.passes import pipeline
+from fxcast.passes.fold import state_after
+from fxcast.passes.pipeline import Level, Settings
+from fxcast.passes.precision import ThreadState
+from fxcast.passes.widen import emulated_dtypes
+from fxcast.record import start_record
+
+# Inductor's patterns merge ops, such as a product and an addition, and so merge their roundings.
+_STRICT = {"emulate_precision_casts": True, "pattern_matcher": False}
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Compile one of Dynamo's graphs."""
+    chosen = Options.parse(mode, options)
+    settings = Settings(disable=tuple(sorted(chosen.disable)), emulated=emulated_dtypes())
+    record = start_record()
+
+    def run(level: Level, phase: str, graph: fx.Graph) -> None:
+        if record:
+            record.add(phase, "input", graph, [])
+        for name, decisions in pipeline.run(graph, level, settings):
+            if record:
+                record.add(phase, name, graph, decisions)
+
+    before, after = ThreadState.current(), state_after(module.graph)
+    run(Level.DYNAMO, "dynamo", module.graph)
+    with compat.running_every_pass() if record else contextlib.nullcontext():
+        compiled = compat.compile_with_inductor(
+            module,
+            example_inputs,
+            {**(_STRICT if chosen.numerics == "strict" else {}), **chosen.inductor},
+            cache_key=f"{_source_digest()} {settings} {torch.__version__}",
+            on_joint=functools.partial(run, Level.JOINT, "joint"),
+            on_split=lambda graph, back: run(Level.SPLIT, "backward" if back else "forward", graph),
+        )
+    return compiled if after == before else _leaving(after, after.depth - before.depth, compiled)
+
+
+compile_graph.reset = compat.reset_cuda_graphs  # type: ignore[attr-defined]
+
+
+def _leaving(state: ThreadState, deeper: int, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Finish a graph that enters or leaves a region of which the rest lies outside it."""
+
+    def call(*args: Any) -> Any:
+        results = compiled(*args)
+        state.at_depth(ThreadState.current().depth + deeper).apply()
+        return results
+
+    return torch.compiler.disable(call)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Changes whenever the code that rewrites graphs does."""
+    digest = hashlib.sha256()
+    for folder in (Path(__file__).parent, Path(passes.__path__[0]), Path(codegen.__path__[0])):
+        for path in sorted(folder.glob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

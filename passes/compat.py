@@ -1,0 +1,101 @@
+"""The private torch APIs that the passes use, and nothing else."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._inductor import lowering, pattern_matcher
+from torch._inductor.virtualized import ops
+from torch._ops import HigherOrderOperator, OpOverload
+
+__all__ = ["OpOverload"]
+
+aten = torch.ops.aten
+
+CONVERT = torch.ops.prims.convert_element_type.default
+UNSAFE_VIEW = aten._unsafe_view.default
+CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+CPU_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+enter_region = torch.amp.autocast_mode._enter_autocast
+exit_region = torch.amp.autocast_mode._exit_autocast
+without_autocast = torch._C._DisableAutocast
+sort_topologically = pattern_matcher.stable_topological_sort
+
+
+def autocast_devices() -> list[str]:
+    """The device types that have autocast rules."""
+    return list(torch._C._autocast_supported_devices())
+
+
+def only_runs_subgraphs(node: fx.Node) -> bool:
+    """Whether `node` is control flow, such as `cond`: autocast acts only on the ops inside."""
+    op = node.target
+    return isinstance(op, HigherOrderOperator) and not any(
+        key.name.startswith("Autocast") for key in op.py_kernels
+    )
+
+
+def backward_subgraph(node: fx.Node) -> object:
+    """The argument of `node` that holds an `autograd.Function`'s backward, if there is one."""
+    name = node.target.name() if isinstance(node.target, HigherOrderOperator) else None
+    return node.args[1] if name == "autograd_function_apply" else None
+
+
+def is_a_whole_eager_op(cast: fx.Node) -> bool:
+    """Whether eager runs `cast` as an op of its own, and not as a step of another."""
+    # The tracer stores a copy of the op, which equals no other.
+    return str(cast.meta.get("original_aten")) in (str(aten._to_copy.default), str(CONVERT))
+
+
+def is_library_call(op: object) -> bool:
+    """Whether Inductor calls `op` as it is, having no lowering that it could fuse."""
+    if isinstance(op, HigherOrderOperator):
+        return True
+    return isinstance(op, OpOverload) and (op not in lowering.lowerings or op in lowering.fallbacks)
+
+
+def example_size(size: int | torch.SymInt) -> int:
+    """The value of `size` in the call being compiled, or 0 if it depends on data. Adds no guard."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+@contextlib.contextmanager
+def faking(values: object) -> Iterator[None]:
+    """Run ops on the fake tensors in `values`, for their shapes, strides and dtypes."""
+    mode = detect_fake_mode(values) or contextlib.nullcontext()
+    with mode, enable_python_dispatcher(), without_autocast(), torch.no_grad():
+        yield
+
+
+def lower_as_rounding(op: OpOverload) -> None:
+    """Have Inductor fuse `op(x, dtype)` like any cast, but never skip its rounding."""
+
+    def lower(source: Any, dtype: torch.dtype) -> Any:
+        # Inductor holds 16-bit values in fp32 variables, and its plain cast only relabels them.
+        def round_value(value: Any) -> Any:
+            stored = ops.to_dtype(value, dtype, use_compute_types=False)
+            return ops.to_dtype(stored, torch.float32, src_dtype=dtype)
+
+        pointwise: Callable[[Any], Any] = lowering.make_pointwise(
+            round_value, override_return_dtype=dtype
+        )
+        return pointwise(source)
+
+    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+
+
+def has_matrix_instructions(dtype: torch.dtype) -> bool:
+    """Whether this CPU multiplies matrices of a 16-bit `dtype` in hardware, and torch uses it."""
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    if dtype == torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    # oneDNN also claims bf16 on every AVX-512 CPU, where it may only emulate it.
+    features = torch.cpu.get_capabilities()
+    emulated = features["architecture"] == "x86_64" and not features["avx512_bf16"]
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not emulated

@@ -1,0 +1,40 @@
+"""The record of what a pass did to a node, or chose not to do."""
+
+from dataclasses import dataclass
+
+from torch import fx
+
+from fxcast.passes.origin import origin_of
+
+
+@dataclass(frozen=True, eq=False)
+class TracedCast:
+    """A cast as it was traced. Nodes that stand in for it carry this same object."""
+
+    conversion: str
+    reason: str
+    backward: bool
+    bytes: int
+    """Read plus written, at the sizes of the first call."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One line of a report."""
+
+    node: str
+    source: str
+    module: str
+    what: str
+    why: str
+    cast: TracedCast | None = None
+
+    def __str__(self) -> str:
+        return f"{self.node}: {self.what}: {self.why}"
+
+
+def decide(node: fx.Node, what: str, why: str) -> Decision:
+    origin = origin_of(node)
+    return Decision(
+        node.name, origin.source, origin.module, what, why, node.meta.get("fxcast_cast")
+    )

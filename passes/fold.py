@@ -1,0 +1,154 @@
+"""Fold autocast regions into one precision per node.
+
+Regions nest, repeat and stand empty, and the outermost is often entered by the caller. Only the
+innermost matters to an op. This pass finds it for each node, and leaves the fewest flat regions
+that say the same:
+
+    with autocast(bf16):                    with autocast(bf16):
+        with autocast(bf16):                    a = x @ w
+            a = x @ w               ->      with autocast(fp16):
+        with autocast(fp16):                    b = x @ w
+            b = x @ w
+
+Subgraphs carry their own regions and are called with autocast off, because `torch.cond` traces
+its branches' backward under the state of the call. Eager's weight cache is off in every region
+that remains: it ignores the dtype, so a weight would keep the dtype of its first use.
+"""
+
+import itertools
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxcast.passes import compat
+from fxcast.passes.decision import Decision, decide
+from fxcast.passes.precision import OFF, Precision, ThreadState, preserving_autocast
+
+# What `autocast.__enter__` and `__exit__` call, where Dynamo has traced into them.
+_SETTERS = (
+    torch.set_autocast_enabled,
+    torch.set_autocast_dtype,
+    torch.set_autocast_cache_enabled,
+    torch.autocast_increment_nesting,
+    torch.autocast_decrement_nesting,
+    torch.clear_autocast_cache,
+)
+
+
+def fold(graph: fx.Graph) -> list[Decision]:
+    """Fold the regions of a Dynamo graph that is entered in the thread's current state."""
+    with preserving_autocast():
+        return _fold(graph, called_under=ThreadState.current().precision)
+
+
+def precisions(graph: fx.Graph) -> Iterator[tuple[fx.Node, Precision]]:
+    """Each call of `graph` and its subgraphs, with the precision that it runs under."""
+    with preserving_autocast():
+        states = _replay(graph).states
+    for node, state in states.items():
+        yield node, state.precision
+        for subgraph, entry in _subgraphs(node, state):
+            with preserving_autocast():
+                entry.apply()
+                inner = list(precisions(subgraph))
+            yield from inner
+
+
+def state_after(graph: fx.Graph) -> ThreadState:
+    """The state that `graph` leaves, which differs if a region outlasts it or began before it."""
+    with preserving_autocast():
+        _replay(graph)
+        return ThreadState.current()
+
+
+@dataclass
+class _Replay:
+    states: dict[fx.Node, ThreadState] = field(default_factory=dict)
+    """The state at each call that is not a switch."""
+    switches: list[fx.Node] = field(default_factory=list)
+    """The calls that change the state."""
+    decisions: list[Decision] = field(default_factory=list)
+
+
+def _replay(graph: fx.Graph) -> _Replay:
+    """Run only the switches, so that torch itself says what each of them does."""
+    replay, state = _Replay(), ThreadState.current()
+    results: dict[fx.Node, Any] = {}
+    entered: dict[fx.Node, tuple[Precision, int]] = {}
+    for node in graph.nodes:
+        if node.target in (compat.enter_region, compat.exit_region, *_SETTERS):
+            if node.target is compat.enter_region:
+                entered[node] = (state.precision, len(replay.states))
+            elif node.target is compat.exit_region:
+                outer, calls_before = entered[node.args[0]]
+                calls = len(replay.states) - calls_before
+                replay.decisions.append(_describe(node.args[0], outer, state.precision, calls))
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Dynamo has shown them already
+                results[node] = node.target(*fx.map_arg(node.args, results.__getitem__))
+            replay.switches.append(node)
+            state = ThreadState.current()
+        elif node.op.startswith("call_"):
+            replay.states[node] = state
+    return replay
+
+
+def _describe(region: fx.Node, outer: Precision, inner: Precision, calls: int) -> Decision:
+    if not calls:
+        return decide(region, "dropped region", "it is empty")
+    if inner == outer:
+        return decide(region, "dropped region", f"it repeats the state around it ({outer})")
+    return decide(region, "folded region", f"{inner} wins over {outer}")
+
+
+def _subgraphs(node: fx.Node, state: ThreadState) -> Iterator[tuple[fx.Graph, ThreadState]]:
+    """The graphs that a control-flow node runs, each with the state that eager enters it in."""
+    if not compat.only_runs_subgraphs(node):
+        return
+    for argument in node.all_input_nodes:
+        if argument.op == "get_attr":
+            module = getattr(node.graph.owning_module, str(argument.target), None)
+            if isinstance(module, fx.GraphModule):
+                backward = argument is compat.backward_subgraph(node)
+                yield module.graph, state.disabled() if backward else state
+
+
+def _fold(graph: fx.Graph, called_under: Precision) -> list[Decision]:
+    replay = _replay(graph)
+    wanted = {node: state.precision for node, state in replay.states.items()}
+    callers: dict[fx.Graph, dict[fx.Node, ThreadState]] = defaultdict(dict)
+    for node, state in replay.states.items():
+        for subgraph, entry in _subgraphs(node, state):
+            callers[subgraph][node] = entry
+    for subgraph, entries in callers.items():
+        # A subgraph shared by callers of different precisions must take each caller's.
+        if len({entry.precision for entry in entries.values()}) == 1:
+            next(iter(entries.values())).apply()
+            replay.decisions += _fold(subgraph, called_under=OFF)
+            wanted.update(dict.fromkeys(entries, OFF))
+
+    for switch in reversed(replay.switches):
+        graph.erase_node(switch)
+    for precision, run in itertools.groupby(wanted, key=wanted.__getitem__):
+        _enclose(list(run), precision, called_under)
+    if graph.owning_module is not None:
+        graph.owning_module.recompile()
+    return replay.decisions
+
+
+def _enclose(run: list[fx.Node], precision: Precision, around: Precision) -> None:
+    """Put one region around `run` for each device type on which the precision differs."""
+    graph = run[0].graph
+    for device in compat.autocast_devices():
+        dtype = precision.on(device)
+        if dtype != around.on(device):
+            with graph.inserting_before(run[0]):
+                arguments = (device, dtype, dtype is not None, False)
+                region = graph.call_function(compat.enter_region, arguments)
+            with graph.inserting_after(run[-1]):
+                graph.call_function(compat.exit_region, (region,))

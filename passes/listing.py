@@ -1,0 +1,63 @@
+"""A graph as short, deterministic text, with each value's dtype and shape."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxcast.passes import compat
+from fxcast.passes.precision import dtype_name
+
+_NAMES: dict[Any, str] = {
+    compat.CONVERT: "cast",
+    compat.enter_region: "enter_region",
+    compat.exit_region: "exit_region",
+}
+
+
+def listing(graph: fx.Graph) -> str:
+    """One line for each node, then each subgraph. Values are numbered in order of appearance."""
+    names = {node: f"%{number}" for number, node in enumerate(graph.nodes)}
+    lines = [node_line(node, names) for node in graph.nodes]
+    for node in graph.find_nodes(op="get_attr"):
+        module = getattr(graph.owning_module, node.target, None)
+        if isinstance(module, fx.GraphModule):
+            lines += [f"{node.target}:", *(f"  {one}" for one in listing(module.graph).split("\n"))]
+    return "\n".join(lines)
+
+
+def node_line(node: fx.Node, names: dict[fx.Node, str]) -> str:
+    arguments = [_text(argument, names) for argument in node.args]
+    arguments += [f"{key}={_text(argument, names)}" for key, argument in node.kwargs.items()]
+    if node.op == "output":
+        return f"return {', '.join(arguments)}"
+    result = node.meta.get("val", node.meta.get("example_value"))
+    head = (
+        f"{names[node]}: {type_text(result)}" if isinstance(result, torch.Tensor) else names[node]
+    )
+    if node.op == "placeholder":
+        return f"{head} = input"
+    if node.target is operator.getitem:
+        return f"{head} = {arguments[0]}[{arguments[1]}]"
+    return f"{head} = {op_name(node)}({', '.join(arguments)})"
+
+
+def op_name(node: fx.Node) -> str:
+    name = _NAMES.get(node.target) or getattr(node.target, "__name__", node.target)
+    return str(name).partition(".")[0]
+
+
+def type_text(tensor: torch.Tensor) -> str:
+    return f"{dtype_name(tensor.dtype)}[{', '.join(map(str, tensor.shape))}]"
+
+
+def _text(argument: object, names: dict[fx.Node, str]) -> str:
+    if isinstance(argument, fx.Node):
+        return names[argument]
+    if isinstance(argument, list | tuple):
+        return f"[{', '.join(_text(item, names) for item in argument)}]"
+    if isinstance(argument, slice):
+        ends = (argument.start, argument.stop, argument.step)
+        return ":".join("" if end is None else _text(end, names) for end in ends)
+    return dtype_name(argument) if isinstance(argument, torch.dtype) else repr(argument)

@@ -1,0 +1,134 @@
+"""Questions about the nodes of ATen graphs, and the two edits that passes make."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from fxcast.passes import compat, ops
+from fxcast.passes.compat import aten
+from fxcast.passes.precision import dtype_name
+
+MATRIX_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
+
+# These describe one node's value. The rest, such as checkpointing's tags, holds for its stand-ins.
+_VALUE_META = ("val", "tensor_meta", "eager_input_vals", "unbacked_bindings")
+
+
+def value(node: fx.Node) -> Any:
+    """The fake tensor, or other value, that `node` gives."""
+    return node.meta.get("val")
+
+
+def operand(node: fx.Node, position: int = 0) -> fx.Node:
+    argument = node.args[position]
+    assert isinstance(argument, fx.Node)
+    return argument
+
+
+def dtype_of(node: fx.Node) -> torch.dtype:
+    dtype: torch.dtype = value(node).dtype
+    return dtype
+
+
+def byte_size(node: fx.Node) -> int:
+    """The size of a tensor, with each symbolic dimension as it was in the first call."""
+    return compat.example_size(value(node).numel()) * dtype_of(node).itemsize
+
+
+def is_float(node: object) -> bool:
+    tensor = value(node) if isinstance(node, fx.Node) else None
+    return isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
+
+
+def is_cast(node: fx.Node) -> bool:
+    """Whether `node` converts between floating-point dtypes."""
+    return node.target in (compat.CONVERT, ops.ROUND) and is_float(node) and is_float(node.args[0])
+
+
+def casts(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if is_cast(node)]
+
+
+def cast_name(cast: fx.Node) -> str:
+    return f"{dtype_name(dtype_of(operand(cast)))} -> {dtype_name(dtype_of(cast))}"
+
+
+def is_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
+def same_strides(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return statically_known_true(sym_eq(one.stride(), other.stride()))
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements are known to fill a stretch of memory, in any order of dimensions."""
+    with compat.faking(tensor):
+        return same_strides(torch.empty_like(tensor), tensor)
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether `node` shares the memory of its first argument."""
+    if node.target is operator.getitem:
+        return is_view(operand(node))
+    return node.target is compat.UNSAFE_VIEW or getattr(node.target, "is_view", False)
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    """The node that owns the memory of `node`."""
+    while is_view(node):
+        node = operand(node)
+    return node
+
+
+def readers(node: fx.Node) -> Iterator[fx.Node]:
+    """The nodes that read the elements of `node`, directly or through views."""
+    for user in node.users:
+        if is_view(user):
+            yield from readers(user)
+        elif user.target not in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default):
+            yield user
+
+
+def escapes(node: fx.Node) -> bool:
+    """Whether the caller gets the memory of `node`, or has an input overwritten from it."""
+    return any(user.op == "output" or user.target is aten.copy_.default for user in readers(node))
+
+
+def is_boundary(node: fx.Node) -> bool:
+    """Whether no fused kernel can include `node`, so that its operands and results are stored."""
+    if node.target is operator.getitem:
+        return is_boundary(operand(node))
+    if node.op != "call_function" or node.target in MATRIX_PRODUCTS + CONVOLUTIONS:
+        return True
+    return compat.is_library_call(node.target)
+
+
+def insert(
+    before: fx.Node, op: Callable[..., Any], *args: Any, like: fx.Node | None = None, **kwargs: Any
+) -> fx.Node:
+    """Add a call of `op` that stands in for `like`, or for the node that it goes before."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(op, args, kwargs)
+    meta = (like or before).meta
+    node.meta = {key: entry for key, entry in meta.items() if key not in _VALUE_META}
+    fake_args, fake_kwargs = fx.map_arg((args, kwargs), value)
+    with compat.faking((fake_args, fake_kwargs)):
+        node.meta["val"] = op(*fake_args, **fake_kwargs)
+    return node
+
+
+def replace(old: fx.Node, new: fx.Node) -> None:
+    """Put `new` in the place of `old`, and drop the casts and views that only `old` used."""
+    old.replace_all_uses_with(new)
+    unused = [old]
+    while unused:
+        node = unused.pop()
+        inputs = node.all_input_nodes
+        node.graph.erase_node(node)
+        unused += [one for one in inputs if not one.users and (is_cast(one) or is_view(one))]

@@ -1,0 +1,86 @@
+"""The passes, in their order, and the one place that runs them."""
+
+import enum
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from fxcast.passes import compat
+from fxcast.passes.decision import Decision
+from fxcast.passes.fold import fold
+from fxcast.passes.fuse import fuse
+from fxcast.passes.group import group
+from fxcast.passes.lower import mark_origins, tag_casts
+from fxcast.passes.pin import pin
+from fxcast.passes.simplify import simplify
+from fxcast.passes.widen import widen
+
+
+class Level(enum.Enum):
+    """The kind of graph that a pass takes."""
+
+    DYNAMO = "the user's calls, as Dynamo captured them"
+    JOINT = "ATen ops, forward and backward in one graph"
+    SPLIT = "ATen ops, forward or backward, after Inductor's own rewrites"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that the passes' results depend on besides the graph. It is part of the cache key."""
+
+    disable: tuple[str, ...] = ()
+    emulated: tuple[torch.dtype, ...] = ()
+    """The dtypes that the CPU has no matrix instructions for."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    level: Level
+    run: Callable[[fx.Graph], list[Decision]]
+
+
+def passes(settings: Settings) -> list[Pass]:
+    return [
+        Pass("fold", Level.DYNAMO, fold),
+        # AOTAutograd traces between these two halves, and that inserts the casts.
+        Pass("lower", Level.DYNAMO, mark_origins),
+        Pass("lower", Level.JOINT, tag_casts),
+        Pass("simplify", Level.JOINT, simplify),
+        # Last before Inductor's joint passes, which would drop a rounding that the user wrote.
+        Pass("pin", Level.JOINT, pin),
+        # After the split, so that backward saves the narrow tensors.
+        Pass("widen", Level.SPLIT, lambda graph: widen(graph, settings.emulated)),
+        # After every pass that adds casts.
+        Pass("fuse", Level.SPLIT, fuse),
+        Pass("group", Level.SPLIT, group),
+    ]
+
+
+PASS_NAMES = tuple(dict.fromkeys(each.name for each in passes(Settings())))
+
+
+class PassError(RuntimeError):
+    """A pass failed, which is a bug in fxcast."""
+
+
+def run(graph: fx.Graph, level: Level, settings: Settings) -> Iterator[tuple[str, list[Decision]]]:
+    """Run the passes of one level, and yield each one's name and decisions as it finishes."""
+    if level is Level.SPLIT:
+        compat.sort_topologically(graph)  # Inductor's rewrites may leave it unsorted
+    for each in passes(settings):
+        if each.level is not level:
+            continue
+        if each.name in settings.disable:
+            yield each.name, [Decision("", "", "", "skipped", "the option 'disable' names it")]
+            continue
+        try:
+            decisions = each.run(graph)
+        except Exception as error:
+            raise PassError(
+                f"fxcast's pass {each.name!r} failed: {type(error).__name__}: {error}\n"
+                f"To compile without it, pass options={{'disable': [{each.name!r}]}}."
+            ) from error
+        yield each.name, decisions

@@ -1,0 +1,95 @@
+"""Run 16-bit matrix ops in fp32 on a CPU that lacks instructions for them.
+
+There torch falls back to scalar loops, 10 to 70 times slower than its fp32 kernels. Those loops
+accumulate in fp32 too, so rounding the inputs, multiplying in fp32 and rounding once gives the
+same result up to the order of the sums:
+
+    y = mm(a, b)    # bf16      ->      y = round_to(mm(cast(a, fp32), cast(b, fp32)), bf16)
+
+The pass runs after the graph is split, so what backward saves stays 16 bits wide.
+"""
+
+import operator
+from collections.abc import Collection
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fxcast.passes import compat, nodes, ops
+from fxcast.passes.decision import Decision, decide
+from fxcast.passes.nodes import value
+from fxcast.passes.precision import dtype_name
+
+_OPS = (
+    *nodes.MATRIX_PRODUCTS,
+    *nodes.CONVOLUTIONS,
+    compat.CPU_ATTENTION,
+    compat.CPU_ATTENTION_BACKWARD,
+)
+
+# Below 32 x 32 x 32 multiplications, the three casts cost more than the scalar loop.
+_FEWEST_MULTIPLICATIONS = 32**3
+
+
+def emulated_dtypes() -> tuple[torch.dtype, ...]:
+    """The 16-bit dtypes whose matrix ops this CPU has no instructions for."""
+    dtypes = (torch.bfloat16, torch.float16)
+    return tuple(dtype for dtype in dtypes if not compat.has_matrix_instructions(dtype))
+
+
+def widen(graph: fx.Graph, emulated: Collection[torch.dtype]) -> list[Decision]:
+    decisions = []
+    for node in [node for node in graph.nodes if node.target in _OPS]:
+        first = value(nodes.operand(node))
+        if first.device.type != "cpu" or first.dtype not in emulated:
+            continue
+        if objection := _objection(node):
+            decisions.append(decide(node, "not widened", objection))
+        else:
+            why = f"this CPU has no {dtype_name(first.dtype)} matrix instructions"
+            decisions.append(decide(node, "widened", why))
+            _compute_in_fp32(node, first.dtype)
+    return decisions
+
+
+def _objection(node: fx.Node) -> str | None:
+    if node.target not in nodes.MATRIX_PRODUCTS:
+        return None
+    left, right = value(nodes.operand(node, -2)), value(nodes.operand(node, -1))
+    if statically_known_true(left.numel() * right.shape[-1] < _FEWEST_MULTIPLICATIONS):
+        return "the product is too small to gain"
+    one_row = left.dim() == 2 and statically_known_true(left.shape[0] == 1)
+    if one_row and statically_known_true(right.stride(0) == 1):
+        return "torch has a vector kernel for one row in this layout"
+    return None
+
+
+def _compute_in_fp32(node: fx.Node, dtype: torch.dtype) -> None:
+    def is_narrow(candidate: fx.Node) -> bool:
+        return nodes.is_float(candidate) and nodes.dtype_of(candidate) == dtype
+
+    inputs = {one: _in_fp32(one, node) if is_narrow(one) else one for one in node.all_input_nodes}
+    args, kwargs = fx.map_arg((node.args, node.kwargs), inputs.__getitem__)
+    assert callable(node.target)
+    wide = nodes.insert(node, node.target, *args, **kwargs)
+    if is_narrow(node):
+        nodes.replace(node, nodes.insert(node, ops.ROUND, wide, dtype))
+        return
+    for item in list(node.users):
+        result = nodes.insert(item, operator.getitem, wide, item.args[1])
+        if is_narrow(item):
+            result = nodes.insert(item, ops.ROUND, result, dtype, like=node)
+        nodes.replace(item, result)
+    node.graph.erase_node(node)
+
+
+def _in_fp32(narrow: fx.Node, before: fx.Node) -> fx.Node:
+    """The values that `narrow` would hold in memory, as fp32."""
+    if narrow.target is compat.aten.expand.default:  # or the cast would fill the broadcast in
+        wide = _in_fp32(nodes.operand(narrow), before)
+        return nodes.insert(before, narrow.target, wide, *narrow.args[1:])
+    base = nodes.base_of(narrow)
+    if not nodes.is_boundary(base) and base.target is not ops.ROUND:
+        narrow = nodes.insert(before, ops.ROUND, narrow, nodes.dtype_of(narrow))
+    return nodes.insert(before, compat.CONVERT, narrow, torch.float32)
