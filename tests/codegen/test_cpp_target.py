@@ -1,0 +1,134 @@
+import functools
+import multiprocessing
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+
+from fxcast.codegen import compat, cpu
+from fxcast.codegen.cpp_target import SYNTAX, CppKernel
+from fxcast.codegen.emit import statements
+from fxcast.codegen.ir import cast_kernel, parse
+from tests.codegen import oracle
+
+TO_BF16 = cast_kernel(torch.float32, torch.bfloat16)
+EVERY_CONVERSION = parse("fp32 -> fp32(bf16(in0)), fp32(fp16(in0)), fp32(e4m3(e5m2(in0)))")
+
+build = functools.cache(CppKernel)
+
+
+@pytest.fixture(params=cpu.INSTRUCTION_SETS)
+def instruction_set(request):
+    rank = cpu.INSTRUCTION_SETS.index
+    if rank(request.param) > rank(cpu.instruction_set()):
+        pytest.skip(f"this CPU does not run {request.param}")
+    return request.param
+
+
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_each_value_is_one_statement():
+    kernel = parse("bf16, fp32 -> e4m3(min(mul(in0, in1[i // 128]), 448.0)), fp32(fp16(in0))")
+    assert_expected_inline(
+        "\n".join(statements(kernel, SYNTAX)),
+        """\
+const Floats v0 = load<bf16>(in0 + i, lanes);
+const Floats v1 = broadcast<fp32>(in1 + i / 128);
+const Floats v2 = v0 * v1;
+const Floats v3 = constant(0x43e00000 /* 448.0 */);
+const Floats v4 = minimum(v2, v3);
+const Floats v5 = round_to<fp16>(v0);
+store<e4m3>(out0 + i, lanes, v4);
+store<fp32>(out1 + i, lanes, v5);""",
+    )
+
+
+@pytest.mark.parametrize("kernel", oracle.CASTS + oracle.CHAINS, ids=str)
+def test_bits_match_eager(kernel, instruction_set):
+    oracle.assert_matches_eager(build(kernel, instruction_set), kernel, oracle.inputs_for(kernel))
+
+
+@pytest.mark.parametrize("kernel", oracle.CASTS, ids=str)
+def test_flush_to_zero_changes_no_cast(kernel, instruction_set):
+    (values,) = oracle.inputs_for(kernel)
+    # Few enough for the calling thread alone, which is the one whose mode is set.
+    values = values[values.float().abs() < 2**-13]
+    values = values[:: len(values) // 30000 + 1].contiguous()
+    expected = values.to(kernel.outputs[0].dtype)
+    actual = torch.zeros_like(expected)
+    built = build(kernel, instruction_set)
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this CPU has no flush-to-zero mode")
+    try:
+        built.launch(values, actual)
+    finally:
+        torch.set_flush_denormal(False)
+    oracle.assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("saturates", [False, True])
+def test_e4m3_overflows_as_the_installed_torch_does(saturates, instruction_set, monkeypatch):
+    monkeypatch.setattr(compat, "e4m3_saturates", lambda: saturates)
+    values = torch.tensor([464.0, 464.0001, -1e9, torch.inf])
+    codes = torch.zeros(4, dtype=torch.uint8)
+    CppKernel(parse("fp32 -> e4m3(in0)"), instruction_set).launch(values, codes)
+    assert codes.tolist() == ([0x7E, 0x7E, 0xFE, 0x7E] if saturates else [0x7E, 0x7F, 0xFF, 0x7F])
+
+
+def test_tails_write_nothing_beyond_their_tensor(instruction_set):
+    oracle.assert_writes_exactly(build(TO_BF16, instruction_set), range(70))
+
+
+def test_threads_cover_every_element_of_a_group(instruction_set, three_threads):
+    sizes = [0, 5, 100_003, 0, 64, 1, 40_000, 32_769, 0]
+    oracle.assert_writes_exactly(build(TO_BF16, instruction_set), sizes)
+
+
+def test_threads_keep_blocks_with_their_scales(instruction_set, three_threads):
+    kernel = parse("fp32, fp32 -> fp32(mul(in0, in1[i // 48]))")
+    inputs = [torch.randn(100_003), torch.randn(2084)]
+    oracle.assert_matches_eager(build(kernel, instruction_set), kernel, inputs)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_its_parents_threads(three_threads):
+    built = build(TO_BF16, cpu.instruction_set())
+    values, result = torch.ones(1 << 18), torch.empty(1 << 18, dtype=torch.bfloat16)
+    built.launch(values, result)
+    result.zero_().share_memory_()
+    child = multiprocessing.get_context("fork").Process(target=built.launch, args=(values, result))
+    child.start()
+    child.join(timeout=20)
+    child.kill()
+    assert result.eq(1).all()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86-64")
+def test_avx512_builds_on_any_x86_machine():
+    for kernel in (EVERY_CONVERSION, *oracle.CHAINS):
+        build(kernel, "avx512")
+
+
+def test_aten_cpu_capability_chooses_the_instructions_and_triton_is_not_needed():
+    script = """
+import sys
+sys.modules["triton"] = None
+import torch
+from fxcast.codegen import cpu, ir, launch
+kernel = ir.cast_kernel(torch.float32, torch.float16)
+print(cpu.instruction_set(), launch.run(kernel, [torch.tensor(1e5)])[0].item())
+print(launch.unsupported(kernel, "cuda"))
+"""
+    environment = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert output.splitlines() == ["portable inf", "triton is not installed"]
