@@ -1,7 +1,10 @@
 """Times casts beside eager, stock Inductor and a copy of as many bytes: python -m bench.casts"""
 
 import argparse
+import ctypes
 import itertools
+import platform
+import warnings
 
 import torch
 
@@ -13,6 +16,15 @@ from fxcast.codegen.formats import Format
 
 _SMALL = 1024
 _GROUP = 200
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks. It otherwise returns some to the system, by its own
+    heuristics, and page faults then decide which contender wins."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def time_pair(source: Format, target: Format, size: int, device: torch.device) -> str:
@@ -70,6 +82,8 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cpu")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
+    keep_freed_memory()
+    warnings.filterwarnings("ignore", "bf16 and fp16 are mixed")  # Inductor's, on two rows.
 
     machine = (
         torch.cuda.get_device_name(arguments.device)

@@ -15,9 +15,9 @@ SYNTAX = Syntax(
     assign="const Floats {name} = {value};",
     load="load<{format}>({pointer} + {index}, lanes)",
     load_shared="broadcast<{format}>({pointer} + {index})",
-    store="store<{format}>({pointer} + i, lanes, {value});",
+    store="store<{format}, /*From=*/{origin}>({pointer} + i, lanes, {value});",
     constant="constant({bits:#010x} /* {value} */)",
-    round="round_to<{format}>({value})",
+    round="round_to<{format}, /*From=*/{origin}>({value})",
     operators={
         "add": "{} + {}",
         "mul": "{} * {}",
@@ -92,7 +92,11 @@ class CppKernel:
     def launch(self, *tensors: torch.Tensor) -> None:
         """Runs over the inputs and then the outputs in `tensors`."""
         size = tensors[0].numel()
-        self._function(self._pack(_max_threads(), 1, size, *map(torch.Tensor.data_ptr, tensors)))
+        if len(tensors) == 2:  # Spelled out, this saves a tenth of a small cast's time.
+            job = self._pack(_max_threads(), 1, size, tensors[0].data_ptr(), tensors[1].data_ptr())
+        else:
+            job = self._pack(_max_threads(), 1, size, *map(torch.Tensor.data_ptr, tensors))
+        self._function(job)
 
     def launch_group(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         """Runs a kernel of one input and one output over every pair."""

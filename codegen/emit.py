@@ -36,28 +36,41 @@ def statements(kernel: Kernel, syntax: Syntax) -> list[str]:
 
     names = {value: f"v{number}" for number, value in enumerate(kernel.values)}
 
+    def origin(value: Value) -> str:
+        """The narrowest format that `value` is known to fit."""
+        match value:
+            case Load(input):
+                return require_format(kernel.inputs[input]).name
+            case Round(_, dtype):
+                return require_format(dtype).name
+        return FP32.name
+
     def spell(value: Value) -> str:
         match value:
             case Load(input, index):
                 template = syntax.load if value.is_elementwise else syntax.load_shared
                 return template.format(
-                    format=require_format(kernel.inputs[input]).name,
+                    format=origin(value),
                     pointer=f"in{input}",
                     index=index_text(index, syntax.integer_division),
                 )
             case Constant():
                 return syntax.constant.format(bits=value.bits, value=value)
-            case Round(operand, dtype):
-                return syntax.round.format(format=require_format(dtype).name, value=names[operand])
+            case Round(operand):
+                return syntax.round.format(
+                    format=origin(value), origin=origin(operand), value=names[operand]
+                )
             case Binary(operator, left, right):
                 return syntax.operators[operator].format(names[left], names[right])
 
     lines = [syntax.assign.format(name=name, value=spell(value)) for value, name in names.items()]
     for number, output in enumerate(kernel.outputs):
-        format = require_format(output.dtype)
         lines.append(
             syntax.store.format(
-                format=format.name, pointer=f"out{number}", value=names[output.value]
+                format=require_format(output.dtype).name,
+                origin=origin(output.value),
+                pointer=f"out{number}",
+                value=names[output.value],
             )
         )
     return lines

@@ -24,8 +24,8 @@ from .formats import Format, format_named, format_of
 ELEMENT = sympy.Symbol("i", integer=True, nonnegative=True)
 """The number of the element being computed."""
 
-MAX_LANES = 16
-"""The most elements that any target computes with one instruction."""
+MAX_LANES = 32
+"""The most elements that any target computes as one vector."""
 
 OPERATORS = ("add", "mul", "div", "min", "max")
 

@@ -93,11 +93,6 @@ def run_group(kernel: Kernel, tensors: Sequence[Tensor]) -> list[Tensor]:
     return outputs
 
 
-def has_memory(tensor: Tensor) -> bool:
-    """False if the tensor's storage is empty, as after FSDP has freed a parameter."""
-    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
-
-
 @functools.cache
 def _try_build(kernel: Kernel, device: torch.device) -> BuiltKernel | str:
     """The built kernel or the reason for its failure, so that neither is worked out twice."""
@@ -151,7 +146,8 @@ def _check_tensor(kernel: Kernel, tensor: Tensor, dtype: torch.dtype, device: to
         raise ValueError(
             f"'{kernel}' needs {dtype} on {device}, not {tensor.dtype} on {tensor.device}"
         )
-    if not has_memory(tensor) and tensor.numel():
+    # As after FSDP has freed a parameter.
+    if not tensor.untyped_storage().nbytes() and tensor.numel():
         raise RuntimeError(f"'{kernel}' was given a tensor whose data is not allocated")
 
 
@@ -169,10 +165,9 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def _lies_like(tensor: Tensor, dense: Tensor) -> bool:
     """Whether the memory of `tensor` holds its values in the order of `dense`."""
-    in_order = (
-        tensor.is_contiguous() and dense.is_contiguous()
-    ) or tensor.stride() == dense.stride()
-    return in_order and not tensor.is_neg()
+    if tensor.is_neg():
+        return False
+    return (tensor.is_contiguous() and dense.is_contiguous()) or tensor.stride() == dense.stride()
 
 
 def _arranged(tensor: Tensor, dense: Tensor) -> Tensor:

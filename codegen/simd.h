@@ -11,109 +11,180 @@
 namespace fxcast {
 
 #if defined(FXCAST_AVX512)
-constexpr int kLanes = 16;
+constexpr int kRegister = 64;
 #elif defined(FXCAST_AVX2)
-constexpr int kLanes = 8;
+constexpr int kRegister = 32;
 #else
-constexpr int kLanes = 4;
+constexpr int kRegister = 16;
 #endif
 
-typedef float Floats __attribute__((vector_size(4 * kLanes)));
-typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
-typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
-typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
-typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+// Most of a conversion's work is on 16-bit lanes, so a vector is one register of those.
+constexpr int kLanes = kRegister / 2;
 
-template <class To, class From>
-FXCAST_INLINE To bit_cast(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  __builtin_memcpy(&to, &from, sizeof to);
-  return to;
+typedef float F32 __attribute__((vector_size(kRegister)));
+typedef int32_t I32 __attribute__((vector_size(kRegister)));
+typedef uint32_t U32 __attribute__((vector_size(kRegister)));
+typedef int16_t I16 __attribute__((vector_size(kRegister)));
+typedef uint16_t U16 __attribute__((vector_size(kRegister)));
+typedef uint16_t HalfU16 __attribute__((vector_size(kRegister / 2)));
+typedef uint8_t HalfU8 __attribute__((vector_size(kRegister / 2)));
+
+// The kLanes fp32 values that a kernel computes at a time.
+struct Floats {
+  F32 low, high;
+};
+
+template <class Vector>
+FXCAST_INLINE Vector read(const void* source) {
+  Vector vector;
+  __builtin_memcpy(&vector, source, sizeof vector);
+  return vector;
 }
 
-// All ones in the lanes that hold NaN.
-FXCAST_INLINE Words nan_mask(Floats x) { return Words(x != x); }
+template <class Vector>
+FXCAST_INLINE void write(void* target, Vector vector) {
+  __builtin_memcpy(target, &vector, sizeof vector);
+}
+
+// Register by register: GCC would copy the whole struct through the stack.
+template <>
+FXCAST_INLINE Floats read<Floats>(const void* source) {
+  return {read<F32>(source), read<F32>(static_cast<const char*>(source) + kRegister)};
+}
+
+FXCAST_INLINE void write(void* target, Floats x) {
+  write(target, x.low);
+  write(static_cast<char*>(target) + kRegister, x.high);
+}
+
+// One page ahead, where the hardware's own prefetching does not look. A prefetch beyond the end
+// of a tensor is harmless.
+FXCAST_INLINE void prefetch_ahead(const void* address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + 4096));
+}
+
+FXCAST_INLINE HalfU16 low_half(U16 x) { return read<HalfU16>(&x); }
 
 #if defined(FXCAST_AVX2) || defined(FXCAST_AVX512)
 #define FXCAST_HARDWARE_FP16
 
-// Each of these instructions takes its width from its operands.
+// The result of an instruction, whose width follows from the types of its operands.
+#define FXCAST_ASM(Result, instruction, ...)       \
+  ({                                               \
+    Result result;                                 \
+    asm(instruction : "=x"(result) : __VA_ARGS__); \
+    result;                                        \
+  })
 
-FXCAST_INLINE Halves sign_extend(Bytes bytes) {
-  Halves halves;
-  asm("vpmovsxbw %1, %0" : "=x"(halves) : "x"(bytes));
-  return halves;
+FXCAST_INLINE U16 sign_extend(HalfU8 x) { return FXCAST_ASM(U16, "vpmovsxbw %1, %0", "x"(x)); }
+FXCAST_INLINE F32 from_fp16(HalfU16 x) { return FXCAST_ASM(F32, "vcvtph2ps %1, %0", "x"(x)); }
+
+// The 0 rounds to nearest, ties to even.
+FXCAST_INLINE HalfU16 to_fp16(F32 x) { return FXCAST_ASM(HalfU16, "vcvtps2ph $0, %1, %0", "x"(x)); }
+
+#else
+
+FXCAST_INLINE U16 sign_extend(HalfU8 x) { return (__builtin_convertvector(x, U16) ^ 0x80) - 0x80; }
+
+#endif
+
+#if defined(FXCAST_AVX512)
+
+FXCAST_INLINE HalfU16 high_half(U16 x) {
+  return FXCAST_ASM(HalfU16, "vextracti64x4 $1, %1, %0", "x"(x));
 }
 
-FXCAST_INLINE Words zero_extend(Halves halves) {
-  Words words;
-  asm("vpmovzxwd %1, %0" : "=v"(words) : "v"(halves));
-  return words;
+FXCAST_INLINE U16 join(HalfU16 low, HalfU16 high) {
+  return FXCAST_ASM(U16, "vinserti64x4 $1, %2, %g1, %0", "x"(low), "x"(high));
 }
 
-FXCAST_INLINE Floats hardware_decode_fp16(Halves halves) {
-  Floats floats;
-  asm("vcvtph2ps %1, %0" : "=v"(floats) : "v"(halves));
-  return floats;
+#elif defined(FXCAST_AVX2)
+
+FXCAST_INLINE HalfU16 high_half(U16 x) {
+  return FXCAST_ASM(HalfU16, "vextracti128 $1, %1, %0", "x"(x));
 }
 
-FXCAST_INLINE Halves hardware_encode_fp16(Floats floats) {
-  Halves halves;
-  asm("vcvtps2ph $0, %1, %0" : "=v"(halves) : "v"(floats));  // 0: to nearest, ties to even
-  return halves;
+FXCAST_INLINE U16 join(HalfU16 low, HalfU16 high) {
+  return FXCAST_ASM(U16, "vinserti128 $1, %2, %t1, %0", "x"(low), "x"(high));
 }
 
 #else
 
-FXCAST_INLINE Halves sign_extend(Bytes bytes) {
-  return (__builtin_convertvector(bytes, Halves) ^ 0x80) - 0x80;
-}
+FXCAST_INLINE HalfU16 high_half(U16 x) { return HalfU16{x[4], x[5], x[6], x[7]}; }
 
-FXCAST_INLINE Words zero_extend(Halves halves) { return __builtin_convertvector(halves, Words); }
+FXCAST_INLINE U16 join(HalfU16 low, HalfU16 high) {
+  return U16{low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
+}
 
 #endif
 
+// `above_zeros` makes each 16-bit lane the upper half of a 32-bit one. Each `narrow` halves the
+// width of lanes whose values already fit.
 #if defined(FXCAST_AVX2)
 
-// AVX2 has no narrowing move: pick bytes within each 128-bit half, and then join the halves.
-template <class Narrow>
-FXCAST_INLINE Narrow pick(Words words, Words bytes_of_half, Words words_of_whole) {
-  asm("vpshufb %2, %1, %0" : "=x"(words) : "x"(words), "x"(bytes_of_half));
-  asm("vpermd %1, %2, %0" : "=x"(words) : "x"(words), "x"(words_of_whole));
-  Narrow narrow;
-  __builtin_memcpy(&narrow, &words, sizeof narrow);
-  return narrow;
+// Packing and unpacking work within 128 bits, and so see the two middle quarters swapped.
+FXCAST_INLINE U16 swap_middle(U16 x) { return FXCAST_ASM(U16, "vpermq $0xd8, %1, %0", "x"(x)); }
+
+FXCAST_INLINE Floats above_zeros(U16 x) {
+  const U16 zeros{}, swapped = swap_middle(x);
+  return {FXCAST_ASM(F32, "vpunpcklwd %2, %1, %0", "x"(zeros), "x"(swapped)),
+          FXCAST_ASM(F32, "vpunpckhwd %2, %1, %0", "x"(zeros), "x"(swapped))};
 }
 
-FXCAST_INLINE Halves high_halves(Words words) {
-  constexpr uint32_t first = 0x07060302, second = 0x0f0e0b0a;
-  return pick<Halves>(words, Words{first, second, 0, 0, first, second}, Words{0, 1, 4, 5});
+FXCAST_INLINE U16 narrow(U32 low, U32 high) {
+  return swap_middle(FXCAST_ASM(U16, "vpackusdw %2, %1, %0", "x"(low), "x"(high)));
 }
 
-FXCAST_INLINE Bytes low_bytes(Words words) {
-  return pick<Bytes>(words, Words{} + 0x0c080400, Words{0, 4});
+FXCAST_INLINE HalfU8 narrow(U16 x) {
+  const HalfU16 low = low_half(x), high = high_half(x);
+  return FXCAST_ASM(HalfU8, "vpackuswb %2, %1, %0", "x"(low), "x"(high));
 }
 
 #else
 
-FXCAST_INLINE Halves high_halves(Words words) {
-  return __builtin_convertvector(words >> 16, Halves);
+FXCAST_INLINE Floats above_zeros(U16 x) {
+  return {F32(__builtin_convertvector(low_half(x), U32) << 16),
+          F32(__builtin_convertvector(high_half(x), U32) << 16)};
 }
 
-FXCAST_INLINE Bytes low_bytes(Words words) { return __builtin_convertvector(words, Bytes); }
+FXCAST_INLINE U16 narrow(U32 low, U32 high) {
+  return join(__builtin_convertvector(low, HalfU16), __builtin_convertvector(high, HalfU16));
+}
+
+FXCAST_INLINE HalfU8 narrow(U16 x) { return __builtin_convertvector(x, HalfU8); }
 
 #endif
 
-FXCAST_INLINE Floats constant(uint32_t bits) { return Floats(Words{} + bits); }
+template <class Vector>
+FXCAST_INLINE Vector lesser(Vector a, Vector b) {
+  return a < b ? a : b;
+}
+
+template <class Vector>
+FXCAST_INLINE Vector greater(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+
+// All ones in the lanes that hold NaN.
+FXCAST_INLINE U32 nan_mask(F32 x) { return U32(x != x); }
+
+FXCAST_INLINE Floats constant(uint32_t bits) { return {F32(U32{} + bits), F32(U32{} + bits)}; }
+
+FXCAST_INLINE Floats operator+(Floats a, Floats b) { return {a.low + b.low, a.high + b.high}; }
+FXCAST_INLINE Floats operator*(Floats a, Floats b) { return {a.low * b.low, a.high * b.high}; }
+FXCAST_INLINE Floats operator/(Floats a, Floats b) { return {a.low / b.low, a.high / b.high}; }
+FXCAST_INLINE Floats operator*(Floats a, float b) { return {a.low * b, a.high * b}; }
 
 // As torch.minimum and torch.maximum: NaN if either operand is.
+FXCAST_INLINE F32 minimum(F32 a, F32 b) { return F32(U32(lesser(a, b)) | nan_mask(a)); }
+FXCAST_INLINE F32 maximum(F32 a, F32 b) { return F32(U32(greater(a, b)) | nan_mask(a)); }
+
 FXCAST_INLINE Floats minimum(Floats a, Floats b) {
-  return Floats(Words(a < b ? a : b) | nan_mask(a));
+  return {minimum(a.low, b.low), minimum(a.high, b.high)};
 }
 
 FXCAST_INLINE Floats maximum(Floats a, Floats b) {
-  return Floats(Words(a > b ? a : b) | nan_mask(a));
+  return {maximum(a.low, b.low), maximum(a.high, b.high)};
 }
 
 }  // namespace fxcast

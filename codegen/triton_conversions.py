@@ -1,7 +1,7 @@
 """Each format's conversions from and to fp32, as Triton source.
 
 A format's elements travel as unsigned integers, since older GPUs reject pointers to fp8. The
-software conversions run anywhere, the interpreter included, and follow those in conversions.h.
+software conversions run anywhere, the interpreter included.
 """
 
 import math

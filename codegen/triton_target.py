@@ -23,7 +23,8 @@ OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 SYNTAX = Syntax(
     assign="{name} = {value}",
     load="decode_{format}(tl.load({pointer} + {index}, mask))",
-    load_shared="decode_{format}(tl.load({pointer} + tl.full(i.shape, 0, i.dtype) + {index}, mask))",
+    # The product gives a constant index the shape of the mask.
+    load_shared="decode_{format}(tl.load({pointer} + 0 * i + {index}, mask))",
     store="tl.store({pointer} + i, encode_{format}({value}), mask)",
     constant="tl.full(i.shape, {bits:#010x}, tl.uint32).to(tl.float32, bitcast=True)  # {value}",
     round="decode_{format}(encode_{format}({value}))",

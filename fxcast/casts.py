@@ -66,7 +66,8 @@ def _cast_one(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
     result = torch.empty_like(tensor, dtype=dtype)
     # The general checks in `run` would double the time of a small cast.
-    if (tensor.is_contiguous() or tensor.stride() == result.stride()) and launch.has_memory(tensor):
+    dense = tensor.is_contiguous() or tensor.stride() == result.stride()
+    if dense and tensor.untyped_storage().nbytes():
         built.launch(tensor, result)
     else:
         launch.run(cast_kernel(tensor.dtype, dtype), [tensor], [result])

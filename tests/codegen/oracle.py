@@ -16,6 +16,7 @@ CHAINS = [
     for text in (
         "fp32 -> fp32(bf16(in0)), fp32(fp16(in0)), fp32(e4m3(in0)), fp32(e5m2(in0))",
         "fp32 -> e4m3(bf16(in0)), bf16(e5m2(in0)), bf16(fp16(in0))",
+        "bf16 -> bf16(in0), bf16(fp16(in0)), e5m2(e5m2(in0)), e4m3(e4m3(in0))",
         "fp32, fp32 -> fp32(add(mul(in0, in1), in0)), fp32(div(in0, in1))",
         "fp32, fp32 -> fp32(min(in0, in1)), fp32(max(in0, in1))",
         "bf16, fp32 -> e4m3(min(max(mul(in0, in1[2]), -448.0), 448.0))",

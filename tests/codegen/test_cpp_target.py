@@ -47,9 +47,9 @@ const Floats v1 = broadcast<fp32>(in1 + i / 128);
 const Floats v2 = v0 * v1;
 const Floats v3 = constant(0x43e00000 /* 448.0 */);
 const Floats v4 = minimum(v2, v3);
-const Floats v5 = round_to<fp16>(v0);
-store<e4m3>(out0 + i, lanes, v4);
-store<fp32>(out1 + i, lanes, v5);""",
+const Floats v5 = round_to<fp16, /*From=*/bf16>(v0);
+store<e4m3, /*From=*/fp32>(out0 + i, lanes, v4);
+store<fp32, /*From=*/fp16>(out1 + i, lanes, v5);""",
     )
 
 
@@ -95,8 +95,8 @@ def test_threads_cover_every_element_of_a_group(instruction_set, three_threads):
 
 
 def test_threads_keep_blocks_with_their_scales(instruction_set, three_threads):
-    kernel = parse("fp32, fp32 -> fp32(mul(in0, in1[i // 48]))")
-    inputs = [torch.randn(100_003), torch.randn(2084)]
+    kernel = parse("fp32, fp32 -> fp32(mul(in0, in1[i // 96]))")
+    inputs = [torch.randn(100_003), torch.randn(1042)]
     oracle.assert_matches_eager(build(kernel, instruction_set), kernel, inputs)
 
 

@@ -54,7 +54,7 @@ def test_a_shared_value_is_computed_once():
         ("fp32 -> bf16(pow(in0, 2))", "the operators are add"),
         ("fp32 -> bf16(in1)", "each of its inputs and no other"),
         ("fp32 -> bf16(in0[0])", "element by element"),
-        ("fp32, fp32 -> bf16(mul(in0, in1[i // 24]))", "16 divides"),
+        ("fp32, fp32 -> bf16(mul(in0, in1[i // 24]))", "32 divides"),
         ("fp32, fp32 -> bf16(mul(in0, in1[-1]))", "not an index"),
         ("fp32 -> bf16(mul(in0, print()))", "not a kernel"),
     ],

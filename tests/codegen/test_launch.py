@@ -12,7 +12,7 @@ from tests.codegen.oracle import assert_same_bits, evaluate
 
 TO_BF16 = parse("fp32 -> bf16(in0)")
 PRODUCT = parse("fp32, fp32 -> bf16(mul(in0, in1)), fp32(in1)")
-BLOCK_SCALED = parse("fp32, fp32 -> bf16(mul(in0, in1[i // 16]))")
+BLOCK_SCALED = parse("fp32, fp32 -> bf16(mul(in0, in1[i // 32]))")
 
 shapes = st.lists(st.integers(0, 5), max_size=4)
 
@@ -56,7 +56,7 @@ def test_a_dense_tensor_is_not_copied_first():
 
 
 def test_blocks_are_counted_in_row_major_order():
-    inputs = [torch.randn(32, 3).t(), torch.randn(12)[::2]]
+    inputs = [torch.randn(64, 3).t(), torch.randn(12)[::2]]
     (actual,) = run(BLOCK_SCALED, inputs)
     assert_same_bits(actual, evaluate(BLOCK_SCALED, inputs)[0])
     assert actual.stride() == inputs[0].stride()
@@ -96,7 +96,7 @@ def test_autograd_notices_a_write_in_place():
         (TO_BF16, [torch.ones(4)], [torch.ones(3).bfloat16()], "needs shape"),
         (PRODUCT, [torch.ones(4), torch.ones(3)], None, "needs shape"),
         (PRODUCT, [torch.ones(4), torch.ones(4, device="meta")], None, "on meta"),
-        (BLOCK_SCALED, [torch.ones(33), torch.ones(2)], None, "reads past the 2 elements"),
+        (BLOCK_SCALED, [torch.ones(65), torch.ones(2)], None, "reads past the 2 elements"),
     ],
 )
 def test_operands_that_do_not_fit_are_refused(kernel, inputs, outputs, reason):
