@@ -95,7 +95,10 @@ def has_matrix_instructions(dtype: torch.dtype) -> bool:
         return False
     if dtype == torch.float16:
         return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
-    # oneDNN also claims bf16 on every AVX-512 CPU, where it may only emulate it.
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not _emulates_bf16()
+
+
+def _emulates_bf16() -> bool:
+    """oneDNN claims bf16 on every AVX-512 CPU, also on those where it only emulates it."""
     features = torch.cpu.get_capabilities()
-    emulated = features["architecture"] == "x86_64" and not features["avx512_bf16"]
-    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not emulated
+    return features["architecture"] == "x86_64" and not features["avx512_bf16"]

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from fxcast.passes import compat
+from fxcast.passes.origin import call_name
 from fxcast.passes.precision import dtype_name
 
 _NAMES: dict[Any, str] = {
@@ -44,8 +45,7 @@ def node_line(node: fx.Node, names: dict[fx.Node, str]) -> str:
 
 
 def op_name(node: fx.Node) -> str:
-    name = _NAMES.get(node.target) or getattr(node.target, "__name__", node.target)
-    return str(name).partition(".")[0]
+    return _NAMES.get(node.target) or call_name(node)
 
 
 def type_text(tensor: torch.Tensor) -> str:

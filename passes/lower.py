@@ -69,7 +69,7 @@ def tag_casts(graph: fx.Graph) -> list[Decision]:
 
 def _may_cast(call: fx.Node) -> bool:
     """Whether `call` asks for a dtype, or is code that we cannot see into."""
-    name = origin_of(call).call.partition(".")[0]
+    name = origin_of(call).call
     arguments = (*call.args, *call.kwargs.values())
     if name in _CASTING_CALLS or any(isinstance(one, torch.dtype) for one in arguments):
         return True

@@ -1,4 +1,4 @@
-"""Questions about the nodes of ATen graphs, and the two edits that passes make."""
+"""Questions about the nodes of ATen graphs, and the edits that passes make."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -109,6 +109,12 @@ def is_boundary(node: fx.Node) -> bool:
     return compat.is_library_call(node.target)
 
 
+def is_rounded(node: fx.Node) -> bool:
+    """Whether `node` is sure to hold no more precision than its dtype, even in a fused kernel."""
+    base = base_of(node)
+    return base.target is ops.ROUND or is_boundary(base)
+
+
 def insert(
     before: fx.Node, op: Callable[..., Any], *args: Any, like: fx.Node | None = None, **kwargs: Any
 ) -> fx.Node:
@@ -132,3 +138,8 @@ def replace(old: fx.Node, new: fx.Node) -> None:
         inputs = node.all_input_nodes
         node.graph.erase_node(node)
         unused += [one for one in inputs if not one.users and (is_cast(one) or is_view(one))]
+
+
+def make_round(cast: fx.Node) -> None:
+    """Swap `cast` for one whose rounding Inductor cannot skip."""
+    replace(cast, insert(cast, ops.ROUND, cast.args[0], dtype_of(cast)))

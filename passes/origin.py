@@ -30,7 +30,7 @@ class Origin(NamedTuple):
 def origin_of(node: fx.Node) -> Origin:
     """The call that `node` is, or was traced from, or is the gradient of."""
     marked: Origin | None = node.meta.get("custom", {}).get("fxcast")
-    return marked or Origin(_source_line(node), _module_path(node), _call_name(node))
+    return marked or Origin(_source_line(node), _module_path(node), call_name(node))
 
 
 def mark(node: fx.Node, origin: Origin) -> None:
@@ -54,5 +54,6 @@ def _module_path(node: fx.Node) -> str:
     return ".".join(steps[1:] if steps[:1] in (["self"], ["fn"]) else steps)
 
 
-def _call_name(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
+def call_name(node: fx.Node) -> str:
+    """The name of the function, method or op that `node` calls, with no overload."""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from fxcast.codegen.formats import is_exact
-from fxcast.passes import compat, nodes, ops
+from fxcast.passes import compat, nodes
 from fxcast.passes.compat import aten
 from fxcast.passes.decision import Decision, decide
 from fxcast.passes.lower import Reason, reason_of, tag
@@ -29,7 +29,7 @@ def pin(graph: fx.Graph) -> list[Decision]:
     for cast in nodes.casts(graph):
         if cast.target is compat.CONVERT and is_user_rounding(cast):
             decisions.append(decide(cast, "pinned", "the user wrote this rounding"))
-            nodes.replace(cast, nodes.insert(cast, ops.ROUND, cast.args[0], nodes.dtype_of(cast)))
+            nodes.make_round(cast)
     return decisions
 
 

@@ -69,9 +69,9 @@ def _skip_exact_step(cast: fx.Node) -> list[Decision]:
         return []
     source = operand(step)
     # A fused intermediate may be more precise than its dtype, so the user's way back must round.
-    if is_user_rounding(cast) and is_exact(dtype_of(source), dtype_of(cast)):
-        if not _is_rounded(source):
-            return []
+    goes_back = is_user_rounding(cast) and is_exact(dtype_of(source), dtype_of(cast))
+    if goes_back and not _is_rounded(source):
+        return []
     decision = decide(cast, "shortened", f"the step {nodes.cast_name(step)} changes no value")
     cast.update_arg(0, source)
     if not step.users:
@@ -81,7 +81,7 @@ def _skip_exact_step(cast: fx.Node) -> list[Decision]:
 
 def _is_rounded(node: fx.Node) -> bool:
     base = nodes.base_of(node)
-    return nodes.is_boundary(base) or (nodes.is_cast(base) and is_user_rounding(base))
+    return nodes.is_rounded(base) or (nodes.is_cast(base) and is_user_rounding(base))
 
 
 def _remove_identity(cast: fx.Node) -> list[Decision]:
@@ -99,7 +99,7 @@ def _share_duplicates(graph: fx.Graph) -> list[Decision]:
     decisions = []
     first: dict[Hashable, fx.Node] = {}
     for cast in nodes.casts(graph):
-        twin = first.setdefault((cast.target, cast.args[0], dtype_of(cast), _section(cast)), cast)
+        twin = first.setdefault((operand(cast), dtype_of(cast), _section(cast)), cast)
         if twin is cast or (nodes.escapes(cast) and nodes.escapes(twin)):
             continue
         if reason_of(cast) is Reason.USER:

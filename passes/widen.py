@@ -69,10 +69,13 @@ def _compute_in_fp32(node: fx.Node, dtype: torch.dtype) -> None:
     def is_narrow(candidate: fx.Node) -> bool:
         return nodes.is_float(candidate) and nodes.dtype_of(candidate) == dtype
 
+    for base in {nodes.base_of(one): None for one in node.all_input_nodes if is_narrow(one)}:
+        if base.target is compat.CONVERT:
+            nodes.make_round(base)
     inputs = {one: _in_fp32(one, node) if is_narrow(one) else one for one in node.all_input_nodes}
     args, kwargs = fx.map_arg((node.args, node.kwargs), inputs.__getitem__)
     assert callable(node.target)
-    wide = nodes.insert(node, node.target, *args, **kwargs)
+    wide = nodes.insert(node, node.target, *args, like=node, **kwargs)
     if is_narrow(node):
         nodes.replace(node, nodes.insert(node, ops.ROUND, wide, dtype))
         return
@@ -89,7 +92,6 @@ def _in_fp32(narrow: fx.Node, before: fx.Node) -> fx.Node:
     if narrow.target is compat.aten.expand.default:  # or the cast would fill the broadcast in
         wide = _in_fp32(nodes.operand(narrow), before)
         return nodes.insert(before, narrow.target, wide, *narrow.args[1:])
-    base = nodes.base_of(narrow)
-    if not nodes.is_boundary(base) and base.target is not ops.ROUND:
+    if not nodes.is_rounded(narrow):
         narrow = nodes.insert(before, ops.ROUND, narrow, nodes.dtype_of(narrow))
     return nodes.insert(before, compat.CONVERT, narrow, torch.float32)

@@ -1,0 +1,63 @@
+"""The one way to run a test on several gloo ranks."""
+
+import datetime
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+# Forking from a server that has imported torch saves each rank seconds.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp"])
+
+
+def run_ranks(world_size, function, *args, may_die=(), timeout=300):
+    """What `function(*args)` returns on each rank. A rank in `may_die` may exit, giving None."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        ranks = [
+            _CONTEXT.Process(target=_rank, args=(folder, rank, world_size, function, args))
+            for rank in range(world_size)
+        ]
+        for process in ranks:
+            process.start()
+        deadline = time.monotonic() + timeout
+        for process in ranks:
+            process.join(max(0, deadline - time.monotonic()))
+            process.kill()
+        failures = [path.read_text() for path in sorted(folder.glob("*.error"))]
+        assert not failures, "\n".join(failures)
+        results = [folder / f"{rank}.result" for rank in range(world_size)]
+        lost = [rank for rank, path in enumerate(results) if not path.exists()]
+        assert set(lost) <= set(may_die), f"ranks {lost} hung or crashed"
+        return [torch.load(path, weights_only=False) if path.exists() else None for path in results]
+
+
+def _rank(folder, rank, world_size, function, args):
+    os.environ.update(
+        GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size)
+    )
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    try:
+        dist.init_process_group(
+            "gloo",
+            init_method=(folder / "store").as_uri(),
+            rank=rank,
+            world_size=world_size,
+            timeout=datetime.timedelta(seconds=200),
+        )
+        torch.save(function(*args), folder / f"{rank}.result")
+    except BaseException:
+        (folder / f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
+        os._exit(1)
+    # Leave together: a rank that closed its sockets could fail a peer's last collective.
+    deadline = time.monotonic() + 5
+    while len(list(folder.glob("*.result"))) < world_size and time.monotonic() < deadline:
+        time.sleep(0.01)
+    os._exit(0)
