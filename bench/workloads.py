@@ -1,0 +1,114 @@
+"""Pretrained models at work under bf16 autocast.
+
+The sizes are small on a CPU, because without bf16 instructions the peers take minutes otherwise.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import timm
+import torch
+import transformers
+from torch import Tensor, nn
+
+Model = Callable[..., object]
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: nn.Module
+    step: Callable[[Model], Tensor]
+    """Runs the model, or its compiled form, and gives a tensor to check."""
+    trains: bool = False
+
+
+def _batch(device: str) -> int:
+    return 1 if device == "cpu" else 32
+
+
+def _distilgpt2(device: str, tokens: int) -> tuple[nn.Module, Tensor]:
+    transformers.logging.disable_progress_bar()
+    name = "distilbert/distilgpt2"
+    text = transformers.AutoTokenizer.from_pretrained(name)(nn.Module.__doc__).input_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(name).to(device).eval()
+    return model, torch.tensor([text[:tokens]] * _batch(device), device=device)
+
+
+def _images(device: str, count: int, side: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(count * _batch(device), 3, side, side, generator=generator).to(device)
+
+
+def _training(model: nn.Module, loss_of: Callable[[Model], Tensor]) -> Workload:
+    def step(call: Model) -> Tensor:
+        model.zero_grad()
+        loss = loss_of(call)
+        with torch.autocast(loss.device.type, enabled=False):
+            loss.backward()
+        return torch.cat([parameter.grad.flatten()[:1024] for parameter in model.parameters()])
+
+    return Workload(model, step, trains=True)
+
+
+def prefill(device: str) -> Workload:
+    """distilgpt2 reads 128 tokens."""
+    model, ids = _distilgpt2(device, 128)
+    return Workload(model, lambda call: call(ids, use_cache=False).logits)
+
+
+def decode(device: str) -> Workload:
+    """distilgpt2 reads 32 tokens one by one, with a KV cache, in one autocast region."""
+    model, ids = _distilgpt2(device, 36)
+    ids = ids[:1]
+    prompts: dict[bool, object] = {}
+
+    def step(call: Model) -> Tensor:
+        mixed = torch.is_autocast_enabled(device)
+        if mixed not in prompts:
+            prompts[mixed] = model(ids[:, :4]).past_key_values
+        cache = copy.deepcopy(prompts[mixed])
+        tokens = [token.clone() for token in ids[:, 4:].split(1, dim=1)]
+        return torch.cat([call(token, past_key_values=cache).logits for token in tokens])
+
+    return Workload(model, step)
+
+
+def gpt2_training(device: str) -> Workload:
+    """distilgpt2's forward and backward on 16 tokens."""
+    model, ids = _distilgpt2(device, 16 if device == "cpu" else 128)
+
+    def loss_of(call: Model) -> Tensor:
+        logits = call(ids, use_cache=False).logits
+        return nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+
+    return _training(model, loss_of)
+
+
+def resnet(device: str) -> Workload:
+    """ResNet-18 classifies 4 images of 224 x 224."""
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).to(device).eval()
+    images = _images(device, 4, 224)
+    return Workload(model, lambda call: call(images))
+
+
+def resnet_training(device: str) -> Workload:
+    """ResNet-18's forward and backward on 4 images of 128 x 128."""
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).to(device).train()
+    images = _images(device, 4, 128)
+    labels = torch.arange(len(images), device=device)
+    return _training(model, lambda call: nn.functional.cross_entropy(call(images), labels))
+
+
+def vit(device: str) -> Workload:
+    """ViT-B/16 classifies one image of 224 x 224."""
+    transformers.logging.disable_progress_bar()
+    name = "google/vit-base-patch16-224"
+    model = transformers.AutoModelForImageClassification.from_pretrained(name).to(device).eval()
+    images = _images(device, 1, 224)
+    return Workload(model, lambda call: call(images).logits)
+
+
+WORKLOADS = {
+    each.__name__: each for each in (prefill, decode, gpt2_training, resnet, resnet_training, vit)
+}
