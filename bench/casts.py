@@ -45,7 +45,8 @@ def time_pair(source: Format, target: Format, size: int, device: torch.device) -
             "eager": lambda: x.to(target.dtype),
             "inductor": lambda: inductor(x),
             "copy": half_of_bytes.clone,
-        }
+        },
+        sample_seconds=0.03,
     )
     speed = {name: moved / timing.median / 1e9 for name, timing in timings.items()}
     return (

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -58,10 +59,10 @@ def measure(
     samples: dict[str, list[float]] = {name: [] for name in names}
     calls = dict.fromkeys(names, 1)
     spent = dict.fromkeys(names, 0.0)
+    # One contender leaves the caches to the next, so none may always follow the same other.
+    order = random.Random(0)
     for number in range(rounds):
-        # Each goes first in turn, since one leaves the caches and the allocator to the next.
-        first = number % len(names)
-        for name in names[first:] + names[:first]:
+        for name in order.sample(names, len(names)):
             if number >= _FEWEST_ROUNDS and spent[name] >= budget:
                 continue
             seconds = _time(contenders[name], calls[name])
