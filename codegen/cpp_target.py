@@ -65,6 +65,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_use_one_thread)
 
 
+def max_threads() -> int:
+    """How many threads a kernel may use."""
+    return _max_threads()
+
+
 def source(kernel: Kernel) -> str:
     """The C++ for `kernel`, which is the same for every instruction set."""
     pointers = [
