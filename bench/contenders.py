@@ -41,6 +41,7 @@ class Contender:
 
 CONTENDERS = {
     "fxcast": Contender("fxcast"),
+    "no reuse": Contender("fxcast", {"disable": ["reuse"]}, trains=False),
     "eager": Contender(None),
     "Inductor": Contender("inductor"),
     "faithful": Contender(

@@ -69,7 +69,7 @@ def decode(device: str) -> Workload:
             prompts[mixed] = model(ids[:, :4]).past_key_values
         cache = copy.deepcopy(prompts[mixed])
         tokens = [token.clone() for token in ids[:, 4:].split(1, dim=1)]
-        return torch.cat([call(token, past_key_values=cache).logits for token in tokens])
+        return torch.cat([call(token, cache).logits for token in tokens])
 
     return Workload(model, step)
 

@@ -11,9 +11,10 @@ import torch
 from torch import fx
 
 from fxcast import codegen, compat, passes
+from fxcast.codegen.cpu import instruction_set
 from fxcast.options import Options
 from fxcast.passes import pipeline
-from fxcast.passes.fold import state_after
+from fxcast.passes.fold import keeps_weight_casts, state_after
 from fxcast.passes.pipeline import Level, Settings
 from fxcast.passes.precision import ThreadState
 from fxcast.passes.widen import emulated_dtypes
@@ -32,7 +33,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Compile one of Dynamo's graphs."""
     chosen = Options.parse(mode, options)
-    settings = Settings(disable=tuple(sorted(chosen.disable)), emulated=emulated_dtypes())
+    settings = _settings(module.graph, chosen)
     record = start_record()
 
     def run(level: Level, phase: str, graph: fx.Graph) -> None:
@@ -57,6 +58,16 @@ def compile_graph(
 
 
 compile_graph.reset = compat.reset_cuda_graphs  # type: ignore[attr-defined]
+
+
+def _settings(graph: fx.Graph, options: Options) -> Settings:
+    why_no_reuse = None
+    if not keeps_weight_casts(graph) or torch.is_inference_mode_enabled():
+        why_no_reuse = "eager would not keep it either, and so would see a write to the weight"
+    elif compat.uses_cuda_graphs(options.inductor):
+        why_no_reuse = "a CUDA graph owns the memory of its tensors"
+    disable = tuple(sorted(options.disable))
+    return Settings(disable, emulated_dtypes(), instruction_set(), why_no_reuse)
 
 
 def _leaving(state: ThreadState, deeper: int, compiled: Callable[..., Any]) -> Callable[..., Any]:

@@ -30,6 +30,10 @@ def is_compiled(function: object) -> bool:
     )
 
 
+def uses_cuda_graphs(patches: Mapping[str, Any]) -> bool:
+    return bool(patches.get("triton.cudagraphs", inductor_config.triton.cudagraphs))
+
+
 def reset_cuda_graphs() -> None:
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
+from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor import lowering, pattern_matcher
-from torch._inductor.virtualized import ops
+from torch._inductor.virtualized import V, ops
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["OpOverload"]
 
@@ -87,6 +88,47 @@ def lower_as_rounding(op: OpOverload) -> None:
         return pointwise(source)
 
     lowering.register_lowering(op, type_promotion_kind=None)(lower)
+
+
+def lower_as_read_only(op: OpOverload) -> None:
+    """Keep Inductor from recycling the memory of the tensors that `op` returns."""
+    call = lowering.fallback_handler(op)
+
+    def lower(*args: Any) -> Any:
+        results = call(*args)
+        V.graph.never_reuse_buffers.update(result.get_name() for result in results)
+        return results
+
+    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+
+
+def is_parameter(node: fx.Node) -> bool:
+    """Whether `node` is a graph input that Dynamo knows to be a module's parameter or buffer."""
+    context = TracingContext.try_get()
+    if node.op != "placeholder" or context is None or context.fw_metadata is None:
+        return False
+    return getattr(node.meta.get("desc"), "idx", None) in context.fw_metadata.static_input_indices
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+class _FirstOperand(TorchDispatchMode):
+    """Sees the operand of the last op, after autocast has cast it."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operand: torch.Tensor = args[0]
+        return op(*args, **(kwargs or {}))
+
+
+def plant_cached_cast() -> torch.Tensor:
+    """A new tensor that only eager autocast's weight cache holds on to."""
+    weight = torch.ones(1, 1, dtype=torch.float32, device="cpu", requires_grad=True)
+    seen = _FirstOperand()  # type: ignore[no-untyped-call]
+    with torch.no_grad(), torch.autocast("cpu", dtype=torch.bfloat16), seen:
+        torch.mm(weight, weight)
+    return seen.operand
 
 
 def has_matrix_instructions(dtype: torch.dtype) -> bool:

@@ -27,7 +27,7 @@ from torch import fx
 
 from fxcast.passes import compat
 from fxcast.passes.decision import Decision, decide
-from fxcast.passes.precision import OFF, Precision, ThreadState, preserving_autocast
+from fxcast.passes.precision import OFF, Precision, ThreadState, preserving_autocast, region_depth
 
 # What `autocast.__enter__` and `__exit__` call, where Dynamo has traced into them.
 _SETTERS = (
@@ -46,16 +46,16 @@ def fold(graph: fx.Graph) -> list[Decision]:
         return _fold(graph, called_under=ThreadState.current().precision)
 
 
-def precisions(graph: fx.Graph) -> Iterator[tuple[fx.Node, Precision]]:
-    """Each call of `graph` and its subgraphs, with the precision that it runs under."""
+def states(graph: fx.Graph) -> Iterator[tuple[fx.Node, ThreadState]]:
+    """Each call of `graph` and its subgraphs, with the state that it runs under."""
     with preserving_autocast():
-        states = _replay(graph).states
-    for node, state in states.items():
-        yield node, state.precision
+        own = _replay(graph).states
+    for node, state in own.items():
+        yield node, state
         for subgraph, entry in _subgraphs(node, state):
             with preserving_autocast():
                 entry.apply()
-                inner = list(precisions(subgraph))
+                inner = list(states(subgraph))
             yield from inner
 
 
@@ -64,6 +64,15 @@ def state_after(graph: fx.Graph) -> ThreadState:
     with preserving_autocast():
         _replay(graph)
         return ThreadState.current()
+
+
+def keeps_weight_casts(graph: fx.Graph) -> bool:
+    """Whether eager's weight cache would be on throughout `graph`, and outlive it."""
+    return (
+        region_depth() > 0
+        and all(state.cache_enabled for _, state in states(graph))
+        and all(node.target is not torch.clear_autocast_cache for node in graph.nodes)
+    )
 
 
 @dataclass

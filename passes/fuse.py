@@ -1,93 +1,156 @@
-"""Run the casts that stand alone in our own kernels.
+"""Run casts, and the scaling around them, in our own kernels where that is faster.
 
-A cast between two stored tensors is a pass over memory of its own, and ours are faster than
-Inductor's. A chain of casts becomes one kernel, whatever views lie between its steps:
+A chain between stored tensors is a pass over memory of its own. It becomes one kernel, and chains
+that read the same tensors share it:
 
-    a = cast(w, bf16)
-    b = permute(a)              ->      c = run("fp32 -> fp32(bf16(in0))", [permute(w)])
-    c = cast(b, fp32)
+    a = cast(x, fp32)
+    b = clamp_max(mul(a, scale), 448)    ->     y = run("bf16, fp32 -> e4m3(min(mul(in0, in1[0]),
+    y = cast(b, e4m3)                                   448.0))", [x, scale])
 
 A cast next to other pointwise work is left to Inductor, which fuses it at no cost in memory
-traffic. Our op would split that kernel in two.
+traffic. The exception is fp8 on a CPU: Inductor converts it so slowly that splitting its kernel
+in two is worth the traffic.
 """
 
 import operator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 
+import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxcast.codegen import launch
-from fxcast.codegen.formats import format_of
-from fxcast.codegen.ir import cast_kernel
+from fxcast.codegen.ir import Kernel
 from fxcast.passes import nodes, ops
+from fxcast.passes.chain import Chain, chain_ending_in, is_step
 from fxcast.passes.compat import aten
 from fxcast.passes.decision import Decision, decide
 from fxcast.passes.nodes import dtype_of, operand, value
 
-# The views that keep every element, so that a cast commutes with them at no extra work.
-_RELABELINGS = (aten.permute.default, aten.reshape.default, aten.view.default)
+# Below this many elements, one more call costs more than any kernel saves.
+_SMALLEST_TO_SPLIT = 1 << 14
+
+_FUSES_WITH_READER = "it fuses with the op that reads it"
 
 
-@dataclass(frozen=True)
-class _Chain:
-    """Casts and views in the order that they apply to `source`."""
-
-    source: fx.Node
-    casts: list[fx.Node]
-    views: list[fx.Node]
-
-
-def fuse(graph: fx.Graph) -> list[Decision]:
-    decisions = []
-    for cast in nodes.casts(graph):
-        if not any(map(nodes.is_boundary, nodes.readers(cast))):
+def fuse(graph: fx.Graph, instruction_set: str) -> list[Decision]:
+    objections: dict[fx.Node, str] = {}
+    siblings: dict[Hashable, list[Chain]] = defaultdict(list)
+    taken: set[fx.Node] = set()
+    # From the end, so that a chain is seen whole before its parts are.
+    for node in filter(is_step, reversed(graph.nodes)):
+        is_stored = any(map(nodes.is_boundary, nodes.readers(node)))
+        if not is_stored and (node in taken or not _is_slow_in_inductor(node, instruction_set)):
             continue
-        chain = _chain_ending_in(cast)
-        if objection := _objection(chain):
-            decisions.append(decide(cast, "left to Inductor", objection))
+        chain = chain_ending_in(node)
+        if objection := _objection(chain, instruction_set):
+            objections.update(dict.fromkeys(chain.casts, objection))
         else:
-            decisions += _launch(chain)
-    judged = {decision.node for decision in decisions}
+            siblings[(*chain.inputs, _is_reusable(chain))].insert(0, chain)
+            taken.update(chain.steps)
+
+    decisions = [decision for chains in siblings.values() for decision in _describe(chains)]
+    # Every call first, since one chain's root may be another's input.
+    results = [pair for chains in siblings.values() for pair in _insert_call(chains)]
+    for root, result in results:
+        root.replace_all_uses_with(result)
+    for node in reversed(graph.nodes):
+        if not node.users and (node in taken or nodes.is_view(node)):
+            graph.erase_node(node)
     return decisions + [
-        decide(cast, "left to Inductor", "it fuses with the op that reads it")
+        decide(cast, "left to Inductor", objections.get(cast) or _why_not_a_chain(cast))
         for cast in nodes.casts(graph)
-        if cast.name not in judged
     ]
 
 
-def _chain_ending_in(last: fx.Node) -> _Chain:
-    casts, views = [last], []
-    passed: list[fx.Node] = []
-    node = operand(last)
-    while nodes.is_cast(node) or node.target in _RELABELINGS:
-        if nodes.is_cast(node):
-            casts.append(node)
-            views += passed
-            passed = []
-        else:
-            passed.append(node)
-        node = operand(node)
-    return _Chain(operand(casts[-1]), casts[::-1], views[::-1])
+def _is_fp8(cast: fx.Node) -> bool:
+    return nodes.is_cast(cast) and 1 in (dtype_of(cast).itemsize, dtype_of(operand(cast)).itemsize)
 
 
-def _objection(chain: _Chain) -> str | None:
-    if not nodes.is_boundary(nodes.base_of(chain.source)):
-        return "it fuses with the op that computes its input"
-    if not nodes.is_dense(value(chain.source)):
-        return "it fuses with the gathering of a strided input"
-    dtypes = [dtype_of(node) for node in (chain.source, *chain.casts)]
-    if unknown := [dtype for dtype in dtypes if format_of(dtype) is None]:
-        return f"fxcast has no kernel for {unknown[0]}"
-    return launch.unsupported(cast_kernel(*dtypes), value(chain.source).device)
+def _is_slow_in_inductor(cast: fx.Node, instruction_set: str) -> bool:
+    if not (_is_fp8(cast) and value(cast).is_cpu):
+        return False
+    # Its only vectorized fp8 conversions are AVX-512's, to and from fp32.
+    is_vectorized = instruction_set == "avx512" and torch.float32 in map(
+        dtype_of, (cast, operand(cast))
+    )
+    return not is_vectorized and not statically_known_true(value(cast).numel() < _SMALLEST_TO_SPLIT)
 
 
-def _launch(chain: _Chain) -> list[Decision]:
-    kernel = str(cast_kernel(*map(dtype_of, (chain.source, *chain.casts))))
-    last, source = chain.casts[-1], chain.source
-    for view in chain.views:
-        assert callable(view.target)
-        source = nodes.insert(last, view.target, source, *view.args[1:], like=view)
-    call = nodes.insert(last, ops.RUN, kernel, [source], like=chain.casts[0])
-    decisions = [decide(cast, "fused", f"into the kernel {kernel}") for cast in chain.casts]
-    nodes.replace(last, nodes.insert(last, operator.getitem, call, 0))
-    return decisions
+def _objection(chain: Chain, instruction_set: str) -> str | None:
+    if not chain.casts:
+        return "it has no cast"
+    if not value(chain.root).is_cpu and _layout_for_convolutions(chain):
+        return "it fuses with the change of layout that Inductor may choose for a convolution"
+    if not any(_is_slow_in_inductor(cast, instruction_set) for cast in chain.casts):
+        if not all(nodes.is_boundary(nodes.base_of(tensor)) for tensor in chain.whole_inputs):
+            return "it fuses with the op that computes its input"
+        if not all(nodes.is_dense(value(tensor)) for tensor in chain.whole_inputs):
+            return "it fuses with the gathering of a strided input"
+        if chain.has_arithmetic and statically_known_true(
+            value(chain.root).numel() < _SMALLEST_TO_SPLIT
+        ):
+            return "it is small, and Inductor's kernel has the cheaper call"
+    return launch.unsupported(_kernel([chain]), value(chain.root).device)
+
+
+def _why_not_a_chain(cast: fx.Node) -> str:
+    return (
+        _FUSES_WITH_READER if is_step(cast) else f"fxcast has no kernel for {nodes.cast_name(cast)}"
+    )
+
+
+def _layout_for_convolutions(chain: Chain) -> torch.memory_format | None:
+    """Inductor convolves in channels-last, so a weight and its gradient change layout.
+
+    It would fuse that change into a cast of its own, and would add a copy after ours.
+    """
+    result, source = value(chain.root), chain.inputs[0]
+    if chain.views or result.dim() != 4 or not nodes.is_contiguous(result):
+        return None
+    if statically_known_true(result.shape[2] * result.shape[3] == 1):
+        return None  # both layouts are the same
+    if source.op == "placeholder" and aten.convolution.default in _targets(chain.root.users):
+        return torch.channels_last
+    is_gradient = aten.convolution_backward.default in _targets(source.all_input_nodes)
+    return torch.contiguous_format if is_gradient and nodes.escapes(chain.root) else None
+
+
+def _targets(calls: Iterable[fx.Node]) -> list[object]:
+    return [call.target for call in calls]
+
+
+def _is_reusable(chain: Chain) -> bool:
+    """Whether the result depends only on a cast that may be kept, and is only ever read."""
+    return (
+        not chain.has_arithmetic
+        and chain.steps[0].target is ops.CACHED_CAST
+        and all(reader.target in nodes.MATRIX_OPS for reader in nodes.readers(chain.root))
+    )
+
+
+def _kernel(chains: list[Chain]) -> Kernel:
+    return Kernel(tuple(map(dtype_of, chains[0].inputs)), tuple(one.output for one in chains))
+
+
+def _describe(chains: list[Chain]) -> list[Decision]:
+    casts = dict.fromkeys(cast for chain in chains for cast in chain.casts)
+    return [decide(cast, "fused", f"into the kernel {_kernel(chains)}") for cast in casts]
+
+
+def _insert_call(chains: list[Chain]) -> list[tuple[fx.Node, fx.Node]]:
+    """Add one call for `chains`. Gives each root with the node that is to take its place."""
+    first = chains[0]
+    op = ops.RUN_REUSING if len(chains) == 1 and _is_reusable(first) else ops.RUN
+    layouts = [{"layout": layout} for layout in map(_layout_for_convolutions, chains) if layout]
+    arguments = (str(_kernel(chains)), first.inputs)
+    call = nodes.insert(first.root, op, *arguments, like=first.casts[0], **(layouts or [{}])[0])
+    pairs = []
+    for position, chain in enumerate(chains):
+        result = nodes.insert(chain.root, operator.getitem, call, position)
+        for view in chain.views:
+            assert callable(view.target)
+            result = nodes.insert(chain.root, view.target, result, *view.args[1:], like=view)
+        pairs.append((chain.root, result))
+    return pairs

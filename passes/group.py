@@ -15,6 +15,7 @@ from collections.abc import Hashable, Iterator
 
 from torch import fx
 
+from fxcast.codegen.ir import parse
 from fxcast.passes import compat, nodes, ops
 from fxcast.passes.decision import Decision, decide
 from fxcast.passes.nodes import value
@@ -22,47 +23,35 @@ from fxcast.passes.nodes import value
 GROUP_BYTES = 4 << 20
 """Past this size a launch is a few percent of a cast's time, on a CPU and on a GPU."""
 
+_GROUPED: dict[object, compat.OpOverload] = {
+    ops.RUN: ops.RUN_GROUP,
+    ops.RUN_REUSING: ops.RUN_REUSING,
+}
+
 
 def group(graph: fx.Graph) -> list[Decision]:
     weights: dict[Hashable, list[fx.Node]] = defaultdict(list)
     gradients: dict[Hashable, list[fx.Node]] = defaultdict(list)
-    for call in graph.find_nodes(op="call_function", target=ops.RUN):
-        if len(call.args[1]) > 1 or len(value(call)) > 1:
+    for call in graph.nodes:
+        if call.target not in _GROUPED or call.kwargs or not parse(call.args[0]).is_groupable:
             continue
-        key = (call.args[0], value(call)[0].device)
-        if _is_graph_input(_source(call)):
+        key = (call.target, call.args[0], value(call)[0].device)
+        if _source(call).op == "placeholder":
             weights[key].append(call)
         elif all(user.op == "output" for item in call.users for user in nodes.readers(item)):
             gradients[key].append(call)
 
     decisions = []
-    for calls in weights.values():
-        for members in _within_budget(calls):
-            for call in members[1:]:
-                _move_views(_source(call), before=members[0])
-            decisions += _merge(members, at=members[0])
-    for calls in gradients.values():
-        for members in _within_budget(calls):
-            decisions += _merge(members, at=members[-1])
+    for kind, end in ((weights, 0), (gradients, -1)):
+        for calls in kind.values():
+            for members in _within_budget(calls):
+                decisions += _merge(members, at=members[end])
     compat.sort_topologically(graph)
     return decisions
 
 
 def _source(call: fx.Node) -> fx.Node:
     return call.all_input_nodes[0]
-
-
-def _is_graph_input(node: fx.Node) -> bool:
-    while nodes.is_view(node) and len(node.all_input_nodes) == 1:
-        node = nodes.operand(node)
-    return node.op in ("placeholder", "get_attr")
-
-
-def _move_views(node: fx.Node, before: fx.Node) -> None:
-    if node.op != "placeholder" and node > before:
-        for source in node.all_input_nodes:
-            _move_views(source, before)
-        before.prepend(node)
 
 
 def _within_budget(calls: list[fx.Node]) -> Iterator[list[fx.Node]]:
@@ -85,7 +74,7 @@ def _within_budget(calls: list[fx.Node]) -> Iterator[list[fx.Node]]:
 def _merge(calls: list[fx.Node], at: fx.Node) -> list[Decision]:
     if len(calls) == 1:
         return []
-    merged = nodes.insert(at, ops.RUN_GROUP, at.args[0], [_source(call) for call in calls])
+    merged = nodes.insert(at, _GROUPED[at.target], at.args[0], [_source(call) for call in calls])
     decisions = [
         decide(call, "grouped", f"one launch casts {len(calls)} tensors") for call in calls
     ]

@@ -17,7 +17,7 @@ from torch import fx
 
 from fxcast.passes import compat, nodes
 from fxcast.passes.decision import Decision, TracedCast, decide
-from fxcast.passes.fold import precisions
+from fxcast.passes.fold import states
 from fxcast.passes.origin import mark, origin_of
 
 # The calls that ask for a dtype with no dtype among their arguments.
@@ -48,8 +48,9 @@ def tag(cast: fx.Node, reason: Reason) -> None:
 
 def mark_origins(graph: fx.Graph) -> list[Decision]:
     """Record, on each call of a Dynamo graph, what the ATen nodes traced from it need to know."""
-    for node, precision in precisions(graph):
-        mark(node, origin_of(node)._replace(precision=str(precision), may_cast=_may_cast(node)))
+    for node, state in states(graph):
+        origin = origin_of(node)
+        mark(node, origin._replace(precision=str(state.precision), may_cast=_may_cast(node)))
     return []
 
 

@@ -13,7 +13,9 @@ from fxcast.passes.compat import aten
 from fxcast.passes.precision import dtype_name
 
 MATRIX_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
-CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
+MATRIX_OPS = (*MATRIX_PRODUCTS, aten.convolution.default, aten.convolution_backward.default)
+
+_CASTS = (compat.CONVERT, ops.ROUND, ops.CACHED_CAST)
 
 # These describe one node's value. The rest, such as checkpointing's tags, holds for its stand-ins.
 _VALUE_META = ("val", "tensor_meta", "eager_input_vals", "unbacked_bindings")
@@ -47,7 +49,7 @@ def is_float(node: object) -> bool:
 
 def is_cast(node: fx.Node) -> bool:
     """Whether `node` converts between floating-point dtypes."""
-    return node.target in (compat.CONVERT, ops.ROUND) and is_float(node) and is_float(node.args[0])
+    return node.target in _CASTS and is_float(node) and is_float(node.args[0])
 
 
 def casts(graph: fx.Graph) -> list[fx.Node]:
@@ -70,6 +72,11 @@ def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements are known to fill a stretch of memory, in any order of dimensions."""
     with compat.faking(tensor):
         return same_strides(torch.empty_like(tensor), tensor)
+
+
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    with compat.faking(tensor):
+        return same_strides(torch.empty_like(tensor, memory_format=torch.contiguous_format), tensor)
 
 
 def is_view(node: fx.Node) -> bool:
@@ -104,7 +111,7 @@ def is_boundary(node: fx.Node) -> bool:
     """Whether no fused kernel can include `node`, so that its operands and results are stored."""
     if node.target is operator.getitem:
         return is_boundary(operand(node))
-    if node.op != "call_function" or node.target in MATRIX_PRODUCTS + CONVOLUTIONS:
+    if node.op != "call_function" or node.target in MATRIX_OPS:
         return True
     return compat.is_library_call(node.target)
 
@@ -112,7 +119,7 @@ def is_boundary(node: fx.Node) -> bool:
 def is_rounded(node: fx.Node) -> bool:
     """Whether `node` is sure to hold no more precision than its dtype, even in a fused kernel."""
     base = base_of(node)
-    return base.target is ops.ROUND or is_boundary(base)
+    return base.target in (ops.ROUND, ops.CACHED_CAST) or is_boundary(base)
 
 
 def insert(

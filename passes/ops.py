@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxcast.codegen import launch
-from fxcast.codegen.ir import parse
+from fxcast.codegen import launch, product
+from fxcast.codegen.ir import cast_kernel, parse
 from fxcast.passes import compat
+from fxcast.passes.weight_cache import slot_for
 
 _LIBRARY = torch.library.Library("fxcast", "FRAGMENT")
 
@@ -22,29 +23,92 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> co
     return op
 
 
-def _run_fake(kernel: str, inputs: list[Tensor]) -> list[Tensor]:
-    return [torch.empty_like(inputs[0], dtype=output.dtype) for output in parse(kernel).outputs]
+def _empty_outputs(
+    kernel: str, inputs: list[Tensor], layout: torch.memory_format | None = None
+) -> list[Tensor]:
+    layout = layout or torch.preserve_format
+    dtypes = [output.dtype for output in parse(kernel).outputs]
+    return [torch.empty_like(inputs[0], dtype=dtype, memory_format=layout) for dtype in dtypes]
 
 
-def _run_group_fake(kernel: str, tensors: list[Tensor]) -> list[Tensor]:
-    return [_run_fake(kernel, [tensor])[0] for tensor in tensors]
+def _run(
+    kernel: str, inputs: list[Tensor], layout: torch.memory_format | None = None
+) -> list[Tensor]:
+    outputs = None if layout is None else _empty_outputs(kernel, inputs, layout)
+    return launch.run(parse(kernel), inputs, outputs)
 
 
-ROUND = define(
-    "round_to(Tensor x, ScalarType dtype) -> Tensor",
-    lambda x, dtype: x.to(dtype, copy=True),
-    lambda x, dtype: torch.empty_like(x, dtype=dtype),
-)
-compat.lower_as_rounding(ROUND)
+def _empty_group(
+    kernel: str, tensors: list[Tensor], layout: torch.memory_format | None = None
+) -> list[Tensor]:
+    return [_empty_outputs(kernel, [tensor], layout)[0] for tensor in tensors]
+
+
+def _run_reusing(
+    kernel: str, weights: list[Tensor], layout: torch.memory_format | None = None
+) -> list[Tensor]:
+    def compute(tensors: list[Tensor]) -> list[Tensor]:
+        if layout is None:
+            return launch.run_group(parse(kernel), tensors)
+        return [_run(kernel, [tensor], layout)[0] for tensor in tensors]
+
+    slots = [slot_for(weight, (kernel, layout)) for weight in weights]
+    results = [slot.cast if slot else None for slot in slots]
+    missing = [position for position, result in enumerate(results) if result is None]
+    for position, cast in zip(missing, compute([weights[at] for at in missing]), strict=True):
+        results[position] = cast
+        if slot := slots[position]:
+            slot.cast = cast
+    return [result for result in results if result is not None]
+
+
+def _product(
+    rows: Tensor, weight: Tensor, transposed: bool, dtype: torch.dtype, reuse: bool
+) -> Tensor:
+    # A kept copy halves the bytes to read, which counts only where reading takes the time.
+    if reuse and len(rows) <= product.FEW_ROWS and (slot := slot_for(weight, dtype)):
+        if slot.cast is None:
+            (slot.cast,) = launch.run(cast_kernel(weight.dtype, dtype), [weight])
+        weight = slot.cast
+    return product.multiply(rows, weight.t() if transposed else weight, dtype)
+
+
+def _define_rounding(name: str) -> compat.OpOverload:
+    op = define(
+        f"{name}(Tensor x, ScalarType dtype) -> Tensor",
+        lambda x, dtype: x.to(dtype, copy=True),
+        lambda x, dtype: torch.empty_like(x, dtype=dtype),
+    )
+    compat.lower_as_rounding(op)
+    return op
+
+
+ROUND = _define_rounding("round_to")
+"""A cast that Inductor fuses but cannot skip."""
+
+CACHED_CAST = _define_rounding("cached_cast")
+"""The same, for a cast that eager autocast would keep in its weight cache."""
 
 RUN = define(
-    "run(str kernel, Tensor[] inputs) -> Tensor[]",
-    lambda kernel, inputs: launch.run(parse(kernel), inputs),
-    _run_fake,
+    "run(str kernel, Tensor[] inputs, MemoryFormat? layout=None) -> Tensor[]", _run, _empty_outputs
 )
 
 RUN_GROUP = define(
     "run_group(str kernel, Tensor[] tensors) -> Tensor[]",
     lambda kernel, tensors: launch.run_group(parse(kernel), tensors),
-    _run_group_fake,
+    _empty_group,
+)
+
+RUN_REUSING = define(
+    "run_reusing(str kernel, Tensor[] weights, MemoryFormat? layout=None) -> Tensor[]",
+    _run_reusing,
+    _empty_group,
+)
+"""As RUN_GROUP, but the results may be kept for later calls, and must not be written to."""
+compat.lower_as_read_only(RUN_REUSING)
+
+PRODUCT = define(
+    "product(Tensor rows, Tensor weight, bool transposed, ScalarType dtype, bool reuse) -> Tensor",
+    _product,
+    lambda rows, weight, flip, *_: rows.new_empty(rows.shape[0], weight.shape[0 if flip else 1]),
 )

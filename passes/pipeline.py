@@ -14,6 +14,8 @@ from fxcast.passes.fuse import fuse
 from fxcast.passes.group import group
 from fxcast.passes.lower import mark_origins, tag_casts
 from fxcast.passes.pin import pin
+from fxcast.passes.product import product
+from fxcast.passes.reuse import reuse
 from fxcast.passes.simplify import simplify
 from fxcast.passes.widen import widen
 
@@ -33,6 +35,8 @@ class Settings:
     disable: tuple[str, ...] = ()
     emulated: tuple[torch.dtype, ...] = ()
     """The dtypes that the CPU has no matrix instructions for."""
+    instruction_set: str = "avx2"
+    why_no_reuse: str | None = None
 
 
 @dataclass(frozen=True)
@@ -48,13 +52,16 @@ def passes(settings: Settings) -> list[Pass]:
         # AOTAutograd traces between these two halves, and that inserts the casts.
         Pass("lower", Level.DYNAMO, mark_origins),
         Pass("lower", Level.JOINT, tag_casts),
+        # Before casts move, while they stand where eager has them.
+        Pass("reuse", Level.JOINT, lambda graph: reuse(graph, settings.why_no_reuse)),
         Pass("simplify", Level.JOINT, simplify),
         # Last before Inductor's joint passes, which would drop a rounding that the user wrote.
         Pass("pin", Level.JOINT, pin),
         # After the split, so that backward saves the narrow tensors.
+        Pass("product", Level.SPLIT, lambda graph: product(graph, settings.emulated)),
         Pass("widen", Level.SPLIT, lambda graph: widen(graph, settings.emulated)),
         # After every pass that adds casts.
-        Pass("fuse", Level.SPLIT, fuse),
+        Pass("fuse", Level.SPLIT, lambda graph: fuse(graph, settings.instruction_set)),
         Pass("group", Level.SPLIT, group),
     ]
 

@@ -99,7 +99,9 @@ def _share_duplicates(graph: fx.Graph) -> list[Decision]:
     decisions = []
     first: dict[Hashable, fx.Node] = {}
     for cast in nodes.casts(graph):
-        twin = first.setdefault((operand(cast), dtype_of(cast), _section(cast)), cast)
+        twin = first.setdefault(
+            (id(cast.target), operand(cast), dtype_of(cast), _section(cast)), cast
+        )
         if twin is cast or (nodes.escapes(cast) and nodes.escapes(twin)):
             continue
         if reason_of(cast) is Reason.USER:

@@ -21,12 +21,7 @@ from fxcast.passes.decision import Decision, decide
 from fxcast.passes.nodes import value
 from fxcast.passes.precision import dtype_name
 
-_OPS = (
-    *nodes.MATRIX_PRODUCTS,
-    *nodes.CONVOLUTIONS,
-    compat.CPU_ATTENTION,
-    compat.CPU_ATTENTION_BACKWARD,
-)
+_OPS = (*nodes.MATRIX_OPS, compat.CPU_ATTENTION, compat.CPU_ATTENTION_BACKWARD)
 
 # Below 32 x 32 x 32 multiplications, the three casts cost more than the scalar loop.
 _FEWEST_MULTIPLICATIONS = 32**3
@@ -69,10 +64,10 @@ def _compute_in_fp32(node: fx.Node, dtype: torch.dtype) -> None:
     def is_narrow(candidate: fx.Node) -> bool:
         return nodes.is_float(candidate) and nodes.dtype_of(candidate) == dtype
 
-    for base in {nodes.base_of(one): None for one in node.all_input_nodes if is_narrow(one)}:
-        if base.target is compat.CONVERT:
-            nodes.make_round(base)
-    inputs = {one: _in_fp32(one, node) if is_narrow(one) else one for one in node.all_input_nodes}
+    for position in range(len(node.all_input_nodes)):
+        if is_narrow(node.all_input_nodes[position]):
+            _keep_rounding(node.all_input_nodes[position])
+    inputs = {one: _widened(one, node) if is_narrow(one) else one for one in node.all_input_nodes}
     args, kwargs = fx.map_arg((node.args, node.kwargs), inputs.__getitem__)
     assert callable(node.target)
     wide = nodes.insert(node, node.target, *args, like=node, **kwargs)
@@ -87,11 +82,32 @@ def _compute_in_fp32(node: fx.Node, dtype: torch.dtype) -> None:
     node.graph.erase_node(node)
 
 
-def _in_fp32(narrow: fx.Node, before: fx.Node) -> fx.Node:
-    """The values that `narrow` would hold in memory, as fp32."""
+def in_fp32(node: fx.Node, position: int) -> fx.Node:
+    """A 16-bit operand of `node` as fp32, with the values that it would hold in memory."""
+    _keep_rounding(nodes.operand(node, position))
+    return _widened(nodes.operand(node, position), node)
+
+
+def _keep_rounding(narrow: fx.Node) -> None:
+    base = nodes.base_of(narrow)
+    if base.target is compat.CONVERT:
+        nodes.make_round(base)
+
+
+def _widened(narrow: fx.Node, before: fx.Node) -> fx.Node:
     if narrow.target is compat.aten.expand.default:  # or the cast would fill the broadcast in
-        wide = _in_fp32(nodes.operand(narrow), before)
+        wide = _widened(nodes.operand(narrow), before)
         return nodes.insert(before, narrow.target, wide, *narrow.args[1:])
     if not nodes.is_rounded(narrow):
-        narrow = nodes.insert(before, ops.ROUND, narrow, nodes.dtype_of(narrow))
-    return nodes.insert(before, compat.CONVERT, narrow, torch.float32)
+        narrow = _shared_cast(ops.ROUND, narrow, nodes.dtype_of(narrow), before)
+    return _shared_cast(compat.CONVERT, narrow, torch.float32, before)
+
+
+def _shared_cast(
+    op: compat.OpOverload, source: fx.Node, dtype: torch.dtype, before: fx.Node
+) -> fx.Node:
+    """The cast that an earlier op of the graph already uses, or else a new one."""
+    for user in source.users:
+        if user.target is op and user.args == (source, dtype) and user < before:
+            return user
+    return nodes.insert(before, op, source, dtype)

@@ -27,11 +27,12 @@ def fxcast_compile(function, **options):
 @contextlib.contextmanager
 def no_weight_cache():
     """Eager's cache ignores the dtype, so the reference runs without it."""
+    before = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
         yield
     finally:
-        torch.set_autocast_cache_enabled(True)
+        torch.set_autocast_cache_enabled(before)
 
 
 def outputs_and_gradients(function, inputs, region=contextlib.nullcontext, parameters=()):

@@ -166,7 +166,9 @@ def test_bad_options_are_refused_with_the_valid_ones(arguments, message):
         torch.compile(lambda x: x + 1, backend="fxcast", **arguments)(torch.ones(1))
 
 
-@pytest.mark.parametrize("name", ["fold", "lower", "simplify", "widen", "fuse", "group"])
+@pytest.mark.parametrize(
+    "name", ["fold", "lower", "reuse", "simplify", "product", "widen", "fuse", "group"]
+)
 def test_a_disabled_pass_is_reported_and_changes_no_result(name):
     def layer(x, w):
         with amp():

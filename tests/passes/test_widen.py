@@ -41,7 +41,8 @@ return [%7]
 )
 def test_shapes_that_gain_nothing_are_left(x, w, why):
     with amp():
-        (decision,) = Traced(F.linear, x, w, emulated=[BF16]).stage("widen").decisions
+        traced = Traced(F.linear, x, w, emulated=[BF16], disable=["product"])
+    (decision,) = traced.stage("widen").decisions
     assert decision.what == "not widened"
     assert decision.why.startswith(why)
 
