@@ -41,7 +41,7 @@ struct fp32 {
 struct bf16 {
   using Element = uint16_t;
   using Vector = U16;
-  static constexpr int kMantissa = 7;
+  static constexpr int kMantissa = 7, kBias = 127;
 
   static FXCAST_INLINE Floats decode(U16 code) { return above_zeros(code); }
 
@@ -85,7 +85,7 @@ FXCAST_INLINE HalfU16 to_fp16(F32 x) {
 struct fp16 {
   using Element = uint16_t;
   using Vector = U16;
-  static constexpr int kMantissa = 10;
+  static constexpr int kMantissa = 10, kBias = 15;
 
   static FXCAST_INLINE Floats decode(U16 code) {
     return {from_fp16(low_half(code)), from_fp16(high_half(code))};
@@ -101,7 +101,9 @@ struct fp16 {
 struct e5m2 {
   using Element = uint8_t;
   using Vector = HalfU8;
-  static constexpr int kMantissa = 2;
+  static constexpr int kMantissa = 2, kBias = 15;
+  static constexpr uint8_t kLargestCode = 0x7b, kOverflowCode = 0x7c;
+  static constexpr float kLargest = 57344;
 
   static FXCAST_INLINE Floats decode(HalfU8 code) { return fp16::decode(sign_extend(code) << 8); }
 
@@ -122,7 +124,9 @@ template <bool kSaturates>
 struct basic_e4m3 {
   using Element = uint8_t;
   using Vector = HalfU8;
-  static constexpr int kMantissa = 3;
+  static constexpr int kMantissa = 3, kBias = 7;
+  static constexpr uint8_t kLargestCode = 0x7e, kOverflowCode = kSaturates ? 0x7e : 0x7f;
+  static constexpr float kLargest = 448;
 
   static FXCAST_INLINE Floats decode(HalfU8 code) {
     const U16 half = (sign_extend(code) << 7) & 0xbfff;
@@ -132,7 +136,7 @@ struct basic_e4m3 {
 
   template <class From>
   static FXCAST_INLINE HalfU8 encode(Floats x) {
-    constexpr int16_t kLimit = (kSaturates ? 0x7e : 0x7f) << 7;
+    constexpr int16_t kLimit = kOverflowCode << 7;
     // fp16 holds 6 bits of mantissa exactly down to 2^-18, below which e4m3 has only zero.
     const U16 half = fp16::encode<From>(round_to_odd<6, From>(x) * 0x1p-8f);
     const I16 magnitude = I16(half & 0x7fff);
@@ -147,7 +151,7 @@ FXCAST_INLINE Floats round_to(Floats x) {
   return Format::decode(Format::template encode<From>(x));
 }
 
-// Loads and stores touch the first `lanes` elements only, and need no alignment.
+// Loads and stores touch the first `lanes` elements only, and need no alignment unless they stream.
 
 template <class Format>
 FXCAST_INLINE Floats load(const typename Format::Element* source, int lanes) {
@@ -158,14 +162,19 @@ FXCAST_INLINE Floats load(const typename Format::Element* source, int lanes) {
   return Format::decode(read<typename Format::Vector>(padded));
 }
 
-template <class Format, class From>
-FXCAST_INLINE void store(typename Format::Element* target, int lanes, Floats x) {
-  const typename Format::Vector code = Format::template encode<From>(x);
-  prefetch_ahead(target);
-  if (lanes == kLanes) return write(target, code);
+template <class Format>
+FXCAST_INLINE void store_code(typename Format::Element* target, int lanes,
+                              typename Format::Vector code, bool streams = false) {
+  if (lanes == kLanes) return put(target, code, streams);
   typename Format::Element padded[kLanes];
   write(padded, code);
   __builtin_memcpy(target, padded, lanes * sizeof *target);
+}
+
+template <class Format, class From>
+FXCAST_INLINE void store(typename Format::Element* target, int lanes, Floats x,
+                         bool streams = false) {
+  store_code<Format>(target, lanes, Format::template encode<From>(x), streams);
 }
 
 // One element, in every lane.

@@ -8,14 +8,14 @@ import torch
 
 from . import compat
 from .emit import Syntax, operands, statements
-from .ir import Kernel
+from .ir import Kernel, cast_kernel
 from .toolchain import load_library
 
 SYNTAX = Syntax(
     assign="const Floats {name} = {value};",
     load="load<{format}>({pointer} + {index}, lanes)",
     load_shared="broadcast<{format}>({pointer} + {index})",
-    store="store<{format}, /*From=*/{origin}>({pointer} + i, lanes, {value});",
+    store="store<{format}, /*From=*/{origin}>({pointer} + i, lanes, {value}, streams);",
     constant="constant({bits:#010x} /* {value} */)",
     round="round_to<{format}, /*From=*/{origin}>({value})",
     operators={
@@ -36,17 +36,17 @@ FLAGS = {
 
 _SOURCE = """\
 // {kernel}
-#include "conversions.h"
+#include "direct.h"
 #include "loops.h"
 
-using namespace fxcast;
-using e4m3 = basic_e4m3</*kSaturates=*/{saturates}>;
+{preamble}
 
 static void span(const Job<{count}>& job, int64_t begin, int64_t end) {{
-  {pointers}
-  for_each_vector(begin, end, [=](int64_t i, int lanes) __attribute__((always_inline)) {{
+  {setup}
+  for_each_vector(begin, end, [=](int64_t i, int lanes) FXCAST_LAMBDA {{
     {body}
   }});
+  if (streams) finish_streaming();
 }}
 
 extern "C" void kernel(const Launch* launch) {{ run_jobs(span, launch); }}
@@ -70,17 +70,29 @@ def max_threads() -> int:
     return _max_threads()
 
 
+def preamble() -> str:
+    """Brings each format's name into scope."""
+    saturates = str(compat.e4m3_saturates()).lower()
+    return f"using namespace fxcast;\nusing e4m3 = basic_e4m3</*kSaturates=*/{saturates}>;"
+
+
 def source(kernel: Kernel) -> str:
     """The C++ for `kernel`, which is the same for every instruction set."""
-    pointers = [
+    formats = operands(kernel)
+    setup = [
         f"auto* const {name} = job.operand<{format}>({number});"
-        for number, (name, format) in enumerate(operands(kernel).items())
+        for number, (name, format) in enumerate(formats.items())
     ]
+    outputs = ", ".join(list(formats)[len(kernel.inputs) :])
+    setup.append(f"const bool streams = should_stream(job.size, {outputs});")
+    if kernel == cast_kernel(kernel.inputs[0], kernel.outputs[0].dtype):
+        pair = ", ".join(formats.values())
+        setup.append(f"begin = cast_directly<{pair}>(in0, out0, begin, end, streams);")
     return _SOURCE.format(
         kernel=kernel,
-        saturates=str(compat.e4m3_saturates()).lower(),
-        count=len(pointers),
-        pointers="\n  ".join(pointers),
+        preamble=preamble(),
+        count=len(formats),
+        setup="\n  ".join(setup),
         body="\n    ".join(statements(kernel, SYNTAX)),
     )
 

@@ -5,6 +5,8 @@ lies, and any other is copied first. Nothing here is seen by autograd.
 """
 
 import functools
+import inspect
+import warnings
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -16,6 +18,8 @@ from .cpp_target import CppKernel
 from .emit import KernelUnavailableError
 from .ir import ELEMENT, Kernel, Load
 from .triton_target import TritonKernel, hardware_of
+
+_reported: set[tuple[str, str]] = set()
 
 
 class BuiltKernel(Protocol):
@@ -38,6 +42,17 @@ def unsupported(kernel: Kernel, device: torch.device | str) -> str | None:
     """Why `kernel` cannot run on `device`, or None if it can. Finds out by building it."""
     built = _try_build(kernel, torch.device(device))
     return built if isinstance(built, str) else None
+
+
+def report_fallback(what: str, device: torch.device, reason: str) -> None:
+    """Warns, at the user's call and once for each type of device, that no kernel is in use."""
+    if (what, device.type) in _reported:
+        return
+    _reported.add((what, device.type))
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("fxcast."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(f"{what} on {device.type}: {reason}", stacklevel=level)
 
 
 def run(

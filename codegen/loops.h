@@ -15,6 +15,15 @@ constexpr int64_t kGrain = 32768;
 // Threads split a tensor at multiples of this, which keeps vectors and cache lines whole.
 constexpr int64_t kSplit = 64;
 
+// Outputs this large would push their own beginning out of the cache before anything reads it.
+constexpr int64_t kStreamedBytes = 16 << 20;
+
+template <class... Element>
+FXCAST_INLINE bool should_stream(int64_t size, const Element*... outputs) {
+  const bool aligned = (reinterpret_cast<uintptr_t>(outputs) | ...) % 64 == 0;
+  return aligned && size * int64_t((sizeof(Element) + ...)) >= kStreamedBytes;
+}
+
 // One set of tensors to run the body over. Every field of Job and Launch is 64 bits wide.
 template <int kOperands>
 struct Job {
@@ -56,29 +65,35 @@ void run_share(Span<kOperands>* span, const Job<kOperands>* job, int64_t begin, 
   }
 }
 
+// Calls body(begin, end) for each thread's share of `count` items, of `weight` elements each.
+template <class Body>
+FXCAST_INLINE void parallel_for(int64_t count, [[maybe_unused]] int64_t weight,
+                                [[maybe_unused]] int64_t max_threads, Body body) {
+#ifdef _OPENMP
+  const int64_t useful = lesser((count * weight + kGrain - 1) / kGrain, count);
+  if (useful > 1 && max_threads > 1) {
+    // As in ATen, the team keeps its size and spare threads idle: resizing it is slow.
+#pragma omp parallel num_threads(max_threads)
+    {
+      const int64_t shares = lesser<int64_t>(useful, omp_get_num_threads());
+      const int64_t thread = omp_get_thread_num(), unit = weight < kSplit ? kSplit : 1;
+      const auto edge = [=](int64_t n) { return n < shares ? count * n / shares / unit * unit : count; };
+      if (edge(thread) < edge(thread + 1)) body(edge(thread), edge(thread + 1));
+    }
+    return;
+  }
+#endif
+  if (count > 0) body(0, count);
+}
+
 // Gives each thread an equal share of all the elements, however the jobs divide them.
 template <int kOperands>
 void run_jobs(Span<kOperands>* span, const Launch* launch) {
   const auto* jobs = reinterpret_cast<const Job<kOperands>*>(launch + 1);
   int64_t total = 0;
   for (int64_t j = 0; j < launch->job_count; ++j) total += jobs[j].size;
-
-#ifdef _OPENMP
-  if (total > kGrain && launch->max_threads > 1) {
-    // As in ATen, the team keeps its size and spare threads idle: resizing it is slow.
-    const int64_t useful = (total + kGrain - 1) / kGrain;
-#pragma omp parallel num_threads(launch->max_threads)
-    {
-      const int64_t team = omp_get_num_threads(), thread = omp_get_thread_num();
-      const int64_t shares = useful < team ? useful : team;
-      if (thread < shares) {
-        run_share(span, jobs, total * thread / shares, total * (thread + 1) / shares);
-      }
-    }
-    return;
-  }
-#endif
-  run_share(span, jobs, 0, total);
+  parallel_for(total, 1, launch->max_threads,
+               [=](int64_t begin, int64_t end) { run_share(span, jobs, begin, end); });
 }
 
 }  // namespace fxcast

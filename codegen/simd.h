@@ -7,6 +7,7 @@
 #include <stdint.h>
 
 #define FXCAST_INLINE inline __attribute__((always_inline))
+#define FXCAST_LAMBDA __attribute__((always_inline))
 
 namespace fxcast {
 
@@ -61,6 +62,31 @@ FXCAST_INLINE void write(void* target, Floats x) {
 // of a tensor is harmless.
 FXCAST_INLINE void prefetch_ahead(const void* address) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + 4096));
+}
+
+// Writes an output. Streaming goes around the caches, which saves reading each line in first; it
+// needs an aligned target, and `finish_streaming` before another thread reads it.
+template <class Vector>
+FXCAST_INLINE void put(void* target, Vector vector, [[maybe_unused]] bool streams) {
+#if defined(FXCAST_AVX2) || defined(FXCAST_AVX512)
+  if (streams) {
+    asm("vmovntdq %1, %0" : "=m"(*static_cast<Vector*>(target)) : "x"(vector));
+    return;
+  }
+#endif
+  prefetch_ahead(target);
+  write(target, vector);
+}
+
+FXCAST_INLINE void put(void* target, Floats x, bool streams) {
+  put(target, x.low, streams);
+  put(static_cast<char*>(target) + kRegister, x.high, streams);
+}
+
+FXCAST_INLINE void finish_streaming() {
+#if defined(FXCAST_AVX2) || defined(FXCAST_AVX512)
+  asm volatile("sfence" ::: "memory");
+#endif
 }
 
 FXCAST_INLINE HalfU16 low_half(U16 x) { return read<HalfU16>(&x); }
@@ -165,15 +191,28 @@ FXCAST_INLINE Vector greater(Vector a, Vector b) {
   return a > b ? a : b;
 }
 
+FXCAST_INLINE int32_t largest_lane(I32 x) {
+  typedef int32_t Four __attribute__((vector_size(16)));
+  Four four = {x[0], x[1], x[2], x[3]};
+#pragma GCC unroll 4
+  for (int j = 4; j < kRegister / 4; j += 4) {
+    four = greater(four, Four{x[j], x[j + 1], x[j + 2], x[j + 3]});
+  }
+  four = greater(four, Four{four[2], four[3], four[0], four[1]});
+  return greater(four, Four{four[1], four[0], four[3], four[2]})[0];
+}
+
 // All ones in the lanes that hold NaN.
 FXCAST_INLINE U32 nan_mask(F32 x) { return U32(x != x); }
 
 FXCAST_INLINE Floats constant(uint32_t bits) { return {F32(U32{} + bits), F32(U32{} + bits)}; }
 
 FXCAST_INLINE Floats operator+(Floats a, Floats b) { return {a.low + b.low, a.high + b.high}; }
+FXCAST_INLINE Floats operator-(Floats a, Floats b) { return {a.low - b.low, a.high - b.high}; }
 FXCAST_INLINE Floats operator*(Floats a, Floats b) { return {a.low * b.low, a.high * b.high}; }
 FXCAST_INLINE Floats operator/(Floats a, Floats b) { return {a.low / b.low, a.high / b.high}; }
 FXCAST_INLINE Floats operator*(Floats a, float b) { return {a.low * b, a.high * b}; }
+FXCAST_INLINE Floats operator/(Floats a, float b) { return {a.low / b, a.high / b}; }
 
 // As torch.minimum and torch.maximum: NaN if either operand is.
 FXCAST_INLINE F32 minimum(F32 a, F32 b) { return F32(U32(lesser(a, b)) | nan_mask(a)); }

@@ -7,6 +7,7 @@ software conversions run anywhere, the interpreter included.
 import math
 import struct
 import textwrap
+from collections.abc import Collection, Iterable
 
 from . import compat
 from .formats import BF16, E4M3, E5M2, FP16, FP32, Format
@@ -60,12 +61,15 @@ def hardware_formats(capability: int | None) -> frozenset[Format]:
     )
 
 
-def conversions(format: Format, in_hardware: bool) -> str:
-    """The functions `decode_<name>(code)` and `encode_<name>(x)`."""
-    return _FUNCTIONS.format(
-        name=format.name,
-        decode=textwrap.indent(_decode(format, in_hardware), "    "),
-        encode=textwrap.indent(_encode(format, in_hardware), "    "),
+def conversions(formats: Iterable[Format], hardware: Collection[Format]) -> str:
+    """The functions `decode_<name>(code)` and `encode_<name>(x)` of each format."""
+    return "\n\n".join(
+        _FUNCTIONS.format(
+            name=format.name,
+            decode=textwrap.indent(_decode(format, format in hardware), "    "),
+            encode=textwrap.indent(_encode(format, format in hardware), "    "),
+        )
+        for format in formats
     )
 
 

@@ -100,9 +100,7 @@ def source(kernel: Kernel, hardware: Collection[Format]) -> str:
     body = statements(kernel, SYNTAX)
     text = _SOURCE.format(
         kernel=kernel,
-        conversions="\n\n".join(
-            conversions(format, format in hardware) for format in kernel.formats
-        ),
+        conversions=conversions(kernel.formats, hardware),
         pointers=", ".join(operands(kernel)),
         body="\n    ".join(body),
         block=BLOCK,
@@ -125,6 +123,11 @@ def load_module(text: str) -> types.ModuleType:
     module = sys.modules[name] = types.ModuleType(name)
     exec(compile(text, filename, "exec"), vars(module))
     return module
+
+
+def as_codes(tensor: Tensor) -> Tensor:
+    """The unsigned integers that a kernel sees in place of the elements."""
+    return tensor.view(_CODE_DTYPES[tensor.itemsize])
 
 
 def hardware_of(device: torch.device) -> frozenset[Format]:
@@ -152,7 +155,7 @@ class TritonKernel:
         size = tensors[0].numel()
         if size == 0:
             return
-        codes = [tensor.view(_CODE_DTYPES[tensor.itemsize]) for tensor in tensors]
+        codes = map(as_codes, tensors)
         with torch.cuda.device_of(tensors[0]):
             self._module.kernel[(_blocks(size),)](*codes, size, **OPTIONS)
 

@@ -1,7 +1,6 @@
 """`fxcast.cast`: `Tensor.to(dtype)` on the vectorized kernels."""
 
 import functools
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, overload
@@ -19,8 +18,6 @@ _DTYPES = frozenset(format.dtype for format in CONVERTIBLE)
 
 # Below this many elements, an autograd node written in Python costs more than a kernel saves.
 _SMALLEST_DIFFERENTIABLE = 1 << 16
-
-_reported: set[str] = set()
 
 
 @overload
@@ -108,9 +105,7 @@ def _built_cast(
     reason = launch.unsupported(kernel, device)
     if reason is None:
         return launch.build(kernel, device)
-    if device.type not in _reported:
-        _reported.add(device.type)
-        warnings.warn(f"fxcast.cast is using Tensor.to on {device.type}: {reason}", stacklevel=4)
+    launch.report_fallback("fxcast.cast is using Tensor.to", device, reason)
     return None
 
 

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 
-from fxcast.codegen import ir
+from fxcast.codegen import cpu, ir
 from fxcast.codegen.emit import CONVERTIBLE
 
 DTYPES = [format.dtype for format in CONVERTIBLE]
@@ -34,6 +34,12 @@ _OPERATORS = {
     "min": torch.minimum,
     "max": torch.maximum,
 }
+
+
+def skip_unless_cpu_runs(instruction_set):
+    rank = cpu.INSTRUCTION_SETS.index
+    if rank(instruction_set) > rank(cpu.instruction_set()):
+        pytest.skip(f"this CPU does not run {instruction_set}")
 
 
 def bits(tensor):

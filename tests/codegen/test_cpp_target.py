@@ -23,18 +23,8 @@ build = functools.cache(CppKernel)
 
 @pytest.fixture(params=cpu.INSTRUCTION_SETS)
 def instruction_set(request):
-    rank = cpu.INSTRUCTION_SETS.index
-    if rank(request.param) > rank(cpu.instruction_set()):
-        pytest.skip(f"this CPU does not run {request.param}")
+    oracle.skip_unless_cpu_runs(request.param)
     return request.param
-
-
-@pytest.fixture
-def three_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
 
 
 def test_each_value_is_one_statement():
@@ -48,8 +38,8 @@ const Floats v2 = v0 * v1;
 const Floats v3 = constant(0x43e00000 /* 448.0 */);
 const Floats v4 = minimum(v2, v3);
 const Floats v5 = round_to<fp16, /*From=*/bf16>(v0);
-store<e4m3, /*From=*/fp32>(out0 + i, lanes, v4);
-store<fp32, /*From=*/fp16>(out1 + i, lanes, v5);""",
+store<e4m3, /*From=*/fp32>(out0 + i, lanes, v4, streams);
+store<fp32, /*From=*/fp16>(out1 + i, lanes, v5, streams);""",
     )
 
 

@@ -1,0 +1,57 @@
+"""The block-scaled kernels' arithmetic in torch ops, for where no kernel can be built."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .block_job import BlockJob, Codes, Operation
+from .formats import FP32
+from .ir import require_format
+
+
+@torch.no_grad()
+def run(operation: Operation, job: BlockJob) -> None:
+    """Gives the bits that the kernels give."""
+    if job.source is None:
+        assert job.values is not None
+        values = job.values.flatten().float()
+    else:
+        scales = job.source.scales.repeat_interleave(job.block, dim=1)[:, : job.length]
+        rows = job.source.data.float() * scales
+        values = rows.flatten() if operation == "decode" else sum(rows[1:], rows[0]) * job.factor
+    if job.target is None:
+        assert job.values is not None
+        _store(job.values, values)
+    else:
+        _encode(values, job.residual, job.target, job.block)
+
+
+def _encode(values: Tensor, residual: Tensor | None, target: Codes, block: int) -> None:
+    rows, length = target.data.shape
+
+    def in_blocks(flat: Tensor) -> Tensor:
+        matrix = pad(flat, (0, rows * length - len(flat))).view(rows, length)
+        return pad(matrix, (0, -length % block)).view(rows, -1, block)
+
+    largest = require_format(target.data.dtype).largest
+    x = in_blocks(values)
+    peak = x.abs().amax(dim=2, keepdim=True)
+    # On a GPU, dividing by a Python number multiplies by its reciprocal.
+    scale = peak / torch.full_like(peak, largest)
+    scale = torch.where(scale < FP32.smallest_normal, scale + FP32.smallest_subnormal, scale)
+    scale = torch.where((peak == 0) | (scale == 0), FP32.smallest_normal, scale)
+    scale = torch.where(peak.isfinite(), scale, torch.nan)
+    y = x / scale
+    if residual is not None:
+        owed, unit = in_blocks(residual.flatten()), peak / scale
+        y = torch.where(unit > 0, y + owed * unit, y)
+    codes = y.clamp(-largest, largest).to(target.data.dtype)
+    if residual is not None:
+        owed = torch.where(unit > 0, (y - codes.float()) * unit.reciprocal(), owed)
+        _store(residual, owed.flatten(1)[:, :length].flatten())
+    target.data.copy_(codes.flatten(1)[:, :length])
+    target.scales.copy_(scale.squeeze(2))
+
+
+def _store(out: Tensor, values: Tensor) -> None:
+    out.view(-1).copy_(values[: out.numel()])
