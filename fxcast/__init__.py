@@ -5,12 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fxcast.casts import cast
+    from fxcast.quantization import Quantized, dequantize, quantize
     from fxcast.report import explain, explaining
 
-__all__ = ["cast", "explain", "explaining"]
+__all__ = ["Quantized", "cast", "dequantize", "explain", "explaining", "quantize"]
 
 # Loaded on first use: a program that only casts should not wait for Inductor to import.
-_HOMES = {"cast": "casts", "explain": "report", "explaining": "report"}
+_HOMES = {
+    "Quantized": "quantization",
+    "quantize": "quantization",
+    "dequantize": "quantization",
+    "cast": "casts",
+    "explain": "report",
+    "explaining": "report",
+}
 
 
 def __getattr__(name: str) -> Any:
