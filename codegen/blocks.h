@@ -56,13 +56,13 @@ struct Blocks {
   int64_t per_row() const { return (length + block - 1) / block; }
 };
 
-// Calls body(i, lanes, whole) for each vector, where `whole` is a type that says whether the
-// vector is full and lies before `limit`.
 template <bool kValue>
 struct Whole {
   static constexpr bool kIs = kValue;
 };
 
+// Calls body(i, lanes, whole) for each vector, where `whole` is a type that says whether the
+// vector is full and lies before `limit`.
 template <class Body>
 FXCAST_INLINE void for_each_vector_before(int64_t limit, int64_t begin, int64_t end, Body body) {
   int64_t i = begin;

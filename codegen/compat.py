@@ -1,6 +1,8 @@
 """What differs between releases of torch, and every private API of it that the kernels need."""
 
 import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
@@ -27,6 +29,20 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._is_torch_function_mode_enabled
 _transforms = torch._C._are_functorch_transforms_active
 _jit_tracer = torch._C._get_tracing_state
+_guards: Any = torch._C._dynamo.guards
+
+empty_strided_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor] = (
+    _guards._empty_strided_cpu
+)
+"""`torch.empty_strided` without the argument parser and the dispatcher, in half the time."""
+
+
+def likeness_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tests its arguments for the types, dispatch keys, dtypes, devices, shapes, strides and
+    `requires_grad` of `tensors`, all in one call."""
+    guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check: Callable[..., bool] = guards.check
+    return check
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -1,5 +1,7 @@
 """Kernels for the CPU, as SIMD C++."""
 
+import ctypes
+import functools
 import os
 import struct
 from collections.abc import Callable, Sequence
@@ -8,7 +10,8 @@ import torch
 
 from . import compat
 from .emit import Syntax, operands, statements
-from .ir import Kernel, cast_kernel
+from .ir import Kernel, Load, cast_kernel
+from .layout import Dimension
 from .toolchain import load_library
 
 SYNTAX = Syntax(
@@ -41,7 +44,7 @@ _SOURCE = """\
 
 {preamble}
 
-static void span(const Job<{count}>& job, int64_t begin, int64_t end) {{
+extern "C" void span(const Job<{count}>& job, int64_t begin, int64_t end) {{
   {setup}
   for_each_vector(begin, end, [=](int64_t i, int lanes) FXCAST_LAMBDA {{
     {body}
@@ -50,6 +53,12 @@ static void span(const Job<{count}>& job, int64_t begin, int64_t end) {{
 }}
 
 extern "C" void kernel(const Launch* launch) {{ run_jobs(span, launch); }}
+"""
+
+_TILES_SOURCE = """\
+#include "tiles.h"
+
+extern "C" void kernel(const fxcast::Tiling* tiling) { run_tiles(*tiling); }
 """
 
 _max_threads: Callable[[], int] = torch.get_num_threads
@@ -98,13 +107,21 @@ def source(kernel: Kernel) -> str:
 
 
 class CppKernel:
-    """A kernel built for one instruction set. Its operands are dense and laid out alike."""
+    """A kernel built for one instruction set."""
 
     def __init__(self, kernel: Kernel, instruction_set: str) -> None:
         # The one argument is a packed `Launch`: ctypes is slow to convert each of several.
-        self._function = load_library(source(kernel), FLAGS[instruction_set]).kernel
+        library = load_library(source(kernel), FLAGS[instruction_set])
+        self._function = library.kernel
         self._function.restype = None
         self._pack = struct.Struct(f"{3 + len(operands(kernel))}q").pack
+        self._span = ctypes.cast(library.span, ctypes.c_void_p).value
+        self._instruction_set = instruction_set
+        self._inputs = len(kernel.inputs)
+        self._bytes = [
+            dtype.itemsize if Load(number) in kernel.loads else 0
+            for number, dtype in enumerate(kernel.inputs)
+        ] + [output.dtype.itemsize for output in kernel.outputs]
 
     def launch(self, *tensors: torch.Tensor) -> None:
         """Runs over the inputs and then the outputs in `tensors`."""
@@ -115,9 +132,27 @@ class CppKernel:
             job = self._pack(_max_threads(), 1, size, *map(torch.Tensor.data_ptr, tensors))
         self._function(job)
 
-    def launch_group(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+    def launch_group(
+        self, sizes: Sequence[int], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+    ) -> None:
         """Runs a kernel of one input and one output over every pair."""
-        fields = [_max_threads(), len(inputs)]
-        for input, output in zip(inputs, outputs, strict=True):
-            fields += input.numel(), input.data_ptr(), output.data_ptr()
-        self._function(struct.pack(f"{len(fields)}q", *fields))
+        fields = [0] * (3 * len(inputs))
+        fields[0::3] = sizes
+        fields[1::3] = map(torch.Tensor.data_ptr, inputs)
+        fields[2::3] = map(torch.Tensor.data_ptr, outputs)
+        self._function(struct.pack(f"{2 + len(fields)}q", _max_threads(), len(inputs), *fields))
+
+    def launch_tiled(self, dimensions: Sequence[Dimension], *tensors: torch.Tensor) -> None:
+        """As `launch`, for inputs of any strides."""
+        fields = [self._span, _max_threads(), len(tensors), self._inputs, len(dimensions)]
+        fields += *map(torch.Tensor.data_ptr, tensors), *self._bytes
+        for size, strides in dimensions:
+            fields += size, *strides
+        _tile_loop(self._instruction_set)(struct.pack(f"{len(fields)}q", *fields))
+
+
+@functools.cache
+def _tile_loop(instruction_set: str) -> Callable[[bytes], None]:
+    function = load_library(_TILES_SOURCE, FLAGS[instruction_set]).kernel
+    function.restype = None
+    return function

@@ -17,9 +17,9 @@ typedef int8_t SignedBytes __attribute__((vector_size(kStep)));
 typedef uint16_t Words __attribute__((vector_size(kStep)));
 typedef int16_t SignedWords __attribute__((vector_size(kStep)));
 
-#define FXCAST_BINARY(Result, name, instruction)                       \
-  template <class Vector>                                              \
-  FXCAST_INLINE Result name(Vector a, Vector b) {                      \
+#define FXCAST_BINARY(Result, name, instruction)                          \
+  template <class Vector>                                                 \
+  FXCAST_INLINE Result name(Vector a, Vector b) {                         \
     return FXCAST_ASM(Result, instruction " %2, %1, %0", "x"(a), "x"(b)); \
   }
 
@@ -37,7 +37,10 @@ FXCAST_BINARY(SignedWords, most, "vpmaxsw")
 
 #undef FXCAST_BINARY
 
-FXCAST_INLINE Bytes swap_middle(Bytes x) { return FXCAST_ASM(Bytes, "vpermq $0xd8, %1, %0", "x"(x)); }
+FXCAST_INLINE Bytes swap_middle(Bytes x) {
+  return FXCAST_ASM(Bytes, "vpermq $0xd8, %1, %0", "x"(x));
+}
+
 FXCAST_INLINE Words round_floats(Words x) { return FXCAST_ASM(Words, "vcvtps2dq %1, %0", "x"(x)); }
 
 // Of bytes below 128.
@@ -89,13 +92,16 @@ FXCAST_INLINE Bytes narrow(Words first, Words second) {
   constexpr int16_t kRebias = (From::kBias - To::kBias) << From::kMantissa;
   constexpr int16_t kInfinity = (2 * From::kBias + 1) << From::kMantissa;
   const auto round = [](SignedWords magnitude) FXCAST_LAMBDA {
-    // Adding the rounding to the largest NaNs would overflow.
-    const SignedWords limited = least(magnitude, SignedWords{} + int16_t(kRebias + (To::kOverflowCode << kDropped)));
-    const SignedWords normal = (limited + int16_t((1 << (kDropped - 1)) - 1 - kRebias) + ((limited >> kDropped) & 1)) >> kDropped;
+    const auto up_to = [=](int code) FXCAST_LAMBDA {
+      return least(magnitude, SignedWords{} + int16_t(kRebias + (code << kDropped)));
+    };
+    constexpr int16_t kOffset = (1 << (kDropped - 1)) - 1 - kRebias;
+    const SignedWords limited = up_to(To::kOverflowCode);
+    const SignedWords normal = (limited + kOffset + ((limited >> kDropped) & 1)) >> kDropped;
     if constexpr (kRebias == 0) return normal;
     // A subnormal's code is its value in units of the smallest one, which the FPU can round.
     constexpr uint16_t kToUnits = (127 - From::kBias + To::kBias - 1 + To::kMantissa) << 7;
-    const Words small = Words(least(magnitude, SignedWords{} + int16_t(kRebias + (1 << From::kMantissa))));
+    const Words small = Words(up_to(1 << To::kMantissa));
     const Words high = (small >> (From::kMantissa - 7)) + kToUnits;
     const Words low = small << 1 << (22 - From::kMantissa);
     const Words subnormal = pack_integers(round_floats(interleave_low_words(low, high)),

@@ -1,33 +1,70 @@
 """Runs kernels on tensors: builds each once, checks its operands, and lays them out.
 
-A kernel sees flat memory. A tensor that is dense in any order of its dimensions is used where it
-lies, and any other is copied first. Nothing here is seen by autograd.
+Inputs that are dense and lie like the outputs are one flat run of memory. Others are read where
+they lie, a tile at a time. Nothing here is seen by autograd.
 """
 
 import functools
 import inspect
+import itertools
+import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from . import cpu
+from .compat import empty_strided_cpu
 from .cpp_target import CppKernel
 from .emit import KernelUnavailableError
 from .ir import ELEMENT, Kernel, Load
+from .layout import Dimension, is_dense, lies_like, tile_order
+from .memo import Memo
 from .triton_target import TritonKernel, hardware_of
 
 _reported: set[tuple[str, str]] = set()
 
 
 class BuiltKernel(Protocol):
-    """What a target makes of a kernel. It trusts its operands to be dense and laid out alike."""
+    """What a target makes of a kernel. It trusts its operands."""
 
     def launch(self, *tensors: Tensor) -> None: ...
 
-    def launch_group(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None: ...
+    def launch_tiled(self, dimensions: Sequence[Dimension], *tensors: Tensor) -> None: ...
+
+    def launch_group(
+        self, sizes: Sequence[int], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None: ...
+
+
+class Plan:
+    """All that a launch needs, once operands like its own have been checked."""
+
+    def __init__(self, launch: Callable[..., None], outputs: Sequence[Tensor]) -> None:
+        device = outputs[0].device
+        self.launch = launch
+        self.layouts = [(tuple(output.shape), output.stride(), output.dtype) for output in outputs]
+        self.allocate = (
+            empty_strided_cpu
+            if device.type == "cpu"
+            else lambda shape, strides, dtype: torch.empty_strided(
+                shape, strides, dtype=dtype, device=device
+            )
+        )
+
+    def run_group(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+        """The outputs, or None if the tensors need the checks after all."""
+        if not _are_allocated(tensors):
+            return None
+        outputs = list(itertools.starmap(self.allocate, self.layouts))
+        self.launch(tensors, outputs)
+        return outputs
+
+
+_plans: Memo[Plan] = Memo()
+_group_plans: Memo[Plan] = Memo()
 
 
 def build(kernel: Kernel, device: torch.device) -> BuiltKernel:
@@ -62,50 +99,104 @@ def run(
 
     A given output may be one of the inputs, but may not otherwise overlap one.
     """
-    _check_operands(kernel, inputs, outputs)
-    built = build(kernel, inputs[0].device)
+    given = [*inputs, *(outputs or ())]
+    key = kernel, len(inputs), outputs is None, given[0].shape if given else None
+    plan = _plans.get(key, given)
+    if plan is None or not _are_allocated(given):
+        return _check_and_run(kernel, inputs, outputs, key)
     if outputs is None:
-        outputs = [torch.empty_like(inputs[0], dtype=output.dtype) for output in kernel.outputs]
+        outputs = list(itertools.starmap(plan.allocate, plan.layouts))
     else:
         torch.autograd.graph.increment_version(outputs)
-
-    # An index other than `i` counts in row-major order; otherwise any dense order will do.
-    whole, indexed = _inputs_by_access(kernel)
-    first = outputs[0]
-    keeps_order = not indexed and _is_dense(first)
-    like = first if keeps_order or first.is_contiguous() else first.new_empty(first.shape)
-
-    sources = [
-        _arranged(input, like) if number in whole else input.resolve_neg().contiguous()
-        for number, input in enumerate(inputs)
-    ]
-    targets = [
-        output if _lies_like(output, like) else torch.empty_like(like, dtype=output.dtype)
-        for output in outputs
-    ]
-    built.launch(*sources, *targets)
-    for output, target in zip(outputs, targets, strict=True):
-        if target is not output:
-            output.detach().copy_(target)
+    plan.launch(*inputs, *outputs)
     return list(outputs)
 
 
 def run_group(kernel: Kernel, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """`run(kernel, [tensor])[0]` for each of `tensors`, in one launch."""
+    """`run(kernel, [tensor])[0]` for each of `tensors`, in one launch for all that are dense."""
     if not kernel.is_groupable:
         raise ValueError(f"a group needs one elementwise input and one output, unlike '{kernel}'")
     if not tensors:
         return []
+    plan = group_plan(kernel, tensors)
+    if plan is not None and (planned := plan.run_group(tensors)):
+        return planned
+
     device, source, target = tensors[0].device, kernel.inputs[0], kernel.outputs[0].dtype
     built = build(kernel, device)
-    inputs, outputs = [], []
+    outputs, dense_inputs, dense_outputs = [], [], []
     for tensor in tensors:
         _check_tensor(kernel, tensor, source, device)
         output = torch.empty_like(tensor, dtype=target)
-        inputs.append(_arranged(tensor, output))
         outputs.append(output)
-    built.launch_group(inputs, outputs)
+        if lies_like(tensor, output):
+            dense_inputs.append(tensor)
+            dense_outputs.append(output)
+        else:
+            run(kernel, [tensor], [output])
+    launch = functools.partial(built.launch_group, [tensor.numel() for tensor in dense_inputs])
+    if dense_inputs:
+        launch(dense_inputs, dense_outputs)
+    if plan is None and len(dense_inputs) == len(tensors):
+        _group_plans.put((kernel, tensors[0].shape), tensors, Plan(launch, outputs))
     return outputs
+
+
+def group_plan(kernel: Kernel, tensors: Sequence[Tensor]) -> Plan | None:
+    """What `run_group` remembers of tensors like these."""
+    return _group_plans.get((kernel, tensors[0].shape), tensors)
+
+
+def _check_and_run(
+    kernel: Kernel, inputs: Sequence[Tensor], given: Sequence[Tensor] | None, key: Hashable
+) -> list[Tensor]:
+    _check_operands(kernel, inputs, given)
+    built = build(kernel, inputs[0].device)
+    if given is None:
+        outputs = [torch.empty_like(inputs[0], dtype=output.dtype) for output in kernel.outputs]
+    else:
+        outputs = list(given)
+        torch.autograd.graph.increment_version(outputs)
+    first = outputs[0]
+    if first.numel() == 0:
+        return outputs
+
+    # An index such as `i // 128` counts in row-major order, which tiles do not follow.
+    whole, indexed = _inputs_by_access(kernel)
+    row_major = any(not load.index.is_Integer or load.input in whole for load in indexed)
+    keeps_order = first.is_contiguous() if row_major else is_dense(first)
+    like = first if keeps_order else first.new_empty(first.shape)
+    sources = [
+        input.resolve_neg()
+        if number in whole and not row_major
+        else input.resolve_neg().contiguous()
+        for number, input in enumerate(inputs)
+    ]
+    targets = [
+        output if lies_like(output, like) else torch.empty_like(like, dtype=output.dtype)
+        for output in outputs
+    ]
+    launch: Callable[..., None] = built.launch
+    if not all(lies_like(sources[number], like) for number in whole):
+        strides = [
+            source.stride() if number in whole else (0,) * like.ndim
+            for number, source in enumerate(sources)
+        ]
+        dimensions = tile_order(like.shape, strides + [like.stride()] * len(targets))
+        launch = functools.partial(built.launch_tiled, dimensions)
+    launch(*sources, *targets)
+
+    for output, target in zip(outputs, targets, strict=True):
+        if target is not output:
+            output.detach().copy_(target)
+    if all(map(operator.is_, (*sources, *targets), (*inputs, *outputs))):
+        _plans.put(key, [*inputs, *(given or ())], Plan(launch, outputs))
+    return outputs
+
+
+def _are_allocated(tensors: Sequence[Tensor]) -> bool:
+    """False for empty tensors too, which only costs them the checks."""
+    return all(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
 
 
 @functools.cache
@@ -164,28 +255,3 @@ def _check_tensor(kernel: Kernel, tensor: Tensor, dtype: torch.dtype, device: to
     # As after FSDP has freed a parameter.
     if not tensor.untyped_storage().nbytes() and tensor.numel():
         raise RuntimeError(f"'{kernel}' was given a tensor whose data is not allocated")
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill a stretch of memory, each once."""
-    if tensor.is_contiguous():
-        return True
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return True
-
-
-def _lies_like(tensor: Tensor, dense: Tensor) -> bool:
-    """Whether the memory of `tensor` holds its values in the order of `dense`."""
-    if tensor.is_neg():
-        return False
-    return (tensor.is_contiguous() and dense.is_contiguous()) or tensor.stride() == dense.stride()
-
-
-def _arranged(tensor: Tensor, dense: Tensor) -> Tensor:
-    if _lies_like(tensor, dense):
-        return tensor
-    return torch.empty_like(dense, dtype=tensor.dtype).copy_(tensor.detach())

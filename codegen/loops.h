@@ -16,7 +16,7 @@ constexpr int64_t kGrain = 32768;
 constexpr int64_t kSplit = 64;
 
 // Outputs this large would push their own beginning out of the cache before anything reads it.
-constexpr int64_t kStreamedBytes = 16 << 20;
+constexpr int64_t kStreamedBytes = 8 << 20;
 
 template <class... Element>
 FXCAST_INLINE bool should_stream(int64_t size, const Element*... outputs) {
@@ -77,7 +77,9 @@ FXCAST_INLINE void parallel_for(int64_t count, [[maybe_unused]] int64_t weight,
     {
       const int64_t shares = lesser<int64_t>(useful, omp_get_num_threads());
       const int64_t thread = omp_get_thread_num(), unit = weight < kSplit ? kSplit : 1;
-      const auto edge = [=](int64_t n) { return n < shares ? count * n / shares / unit * unit : count; };
+      const auto edge = [=](int64_t n) {
+        return n < shares ? count * n / shares / unit * unit : count;
+      };
       if (edge(thread) < edge(thread + 1)) body(edge(thread), edge(thread + 1));
     }
     return;

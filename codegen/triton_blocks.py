@@ -14,7 +14,8 @@ from .formats import Format
 from .triton_conversions import conversions
 from .triton_target import OPTIONS, as_codes, load_module
 
-TILE = 2048
+# Eight elements a thread: with sixteen, the divisions and the residual spill registers.
+TILE = 1024
 
 _READS = {
     "encode": """\
@@ -26,7 +27,9 @@ x = dequantize(source + row * source_stride, source_scales + row * source_scale_
                    column, number, mask, exists)""",
     "reduce": """\
 x = dequantize(source, source_scales, column, number, mask, exists)
-    for _ in range(1, rows):
+    left = rows - 1
+    while left > 0:
+        left -= 1
         source += source_stride
         source_scales += source_scale_stride
         x += dequantize(source, source_scales, column, number, mask, exists)

@@ -47,8 +47,10 @@ return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0"""
 
 _HARDWARE_UNSATURATED = """\
 code = x.to(tl.{type}).to(tl.uint8, bitcast=True)
-# The instruction saturates; eager overflows to the next code.
-return tl.where(tl.abs(x) {beyond} {halfway}, code + 1, code)"""
+# The instruction saturates; eager overflows to the next code. The carry is a sign bit, because
+# adding the result of a comparison to packed bytes has been seen to corrupt the odd ones.
+carry = ({last_in_range} - tl.abs(x)).to(tl.uint32, bitcast=True) >> 31
+return (code + carry).to(tl.uint8)"""
 
 _TRITON_TYPES = {BF16: "bfloat16", FP16: "float16", E4M3: "float8e4nv", E5M2: "float8e5"}
 
@@ -99,10 +101,12 @@ def _encode(format: Format, in_hardware: bool) -> str:
                 dropped=FP32.mantissa_bits - format.mantissa_bits,
             )
         if not saturates:
+            halfway = (format.largest + _after_largest(format)) / 2
+            # A tie goes to the even code.
+            below = math.ldexp(1, int(math.log2(halfway)) - FP32.mantissa_bits)
             return _HARDWARE_UNSATURATED.format(
                 type=_TRITON_TYPES[format],
-                beyond=">=" if format.largest_code % 2 else ">",  # A tie goes to the even code.
-                halfway=(format.largest + _after_largest(format)) / 2,
+                last_in_range=halfway - below if format.largest_code % 2 else halfway,
             )
     return f"return x.to(tl.{_TRITON_TYPES[format]}).to(tl.uint{format.bits}, bitcast=True)"
 

@@ -1,24 +1,31 @@
 """Kernels for GPUs, in Triton. Nothing imports Triton until one is built."""
 
+import dataclasses
+import functools
 import hashlib
 import importlib.util
 import linecache
+import math
 import sys
 import types
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .emit import KernelUnavailableError, Syntax, operands, statements
 from .formats import Format
-from .ir import Kernel
+from .ir import Kernel, Load
+from .layout import Dimension, transposes
 from .triton_conversions import conversions, hardware_formats
 
 # Sixteen elements a thread, which is 128 bits even of fp8.
 BLOCK = 2048
 # Fusing a * b + c into one instruction would skip a rounding that eager makes.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+# With fewer full blocks than this, some of a large GPU's multiprocessors would have none.
+_FEWEST_BLOCKS = 256
 
 SYNTAX = Syntax(
     assign="{name} = {value}",
@@ -52,11 +59,12 @@ def compute({pointers}, i, mask):
 
 
 @triton.jit(do_not_specialize=["size"])
-def kernel({pointers}, size: tl.int64):
-    start = tl.program_id(0).to(tl.int64) * {block}
-    i = start + tl.arange(0, {block})
+def kernel({pointers}, size, BLOCK: tl.constexpr):
+    # Triton passes a size below 2^31 in 32 bits. No index of its last block is larger either.
+    start = tl.program_id(0).to(size.dtype) * BLOCK
+    i = start + tl.arange(0, BLOCK)
     # A mask would make every access scalar, so only the last block has one.
-    if start + {block} <= size:
+    if size - start >= BLOCK:
         compute({pointers}, i, None)
     else:
         compute({pointers}, i, i < size)
@@ -92,6 +100,28 @@ def group_kernel(jobs, count):
         compute(in0, out0, i, i < size)
 """
 
+_TILED_SYNTAX = dataclasses.replace(
+    SYNTAX, load="decode_{format}(tl.load({pointer} + {pointer}_i, mask))"
+)
+
+# Triton specializes on which sizes and strides are 1 or multiples of 16, and widens by that.
+_TILED_SOURCE = """
+
+@triton.jit
+def tiled_kernel({parameters},
+                 ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDE: tl.constexpr):
+    tile = tl.program_id(0)
+    if WIDE:
+        tile = tile.to(tl.int64)
+    across = (size0 - 1) // COLUMNS + 1
+    down = (size1 - 1) // ROWS + 1
+    at0 = tile % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    at1 = tile // across % down * ROWS + tl.arange(0, ROWS)[:, None]
+    tile = tile // across // down
+    mask = (at0 < size0) & (at1 < size1)
+    {body}
+"""
+
 _CODE_DTYPES = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
 
 
@@ -103,7 +133,6 @@ def source(kernel: Kernel, hardware: Collection[Format]) -> str:
         conversions=conversions(kernel.formats, hardware),
         pointers=", ".join(operands(kernel)),
         body="\n    ".join(body),
-        block=BLOCK,
     )
     if kernel.is_groupable:
         text += _GROUP_SOURCE.format(
@@ -112,6 +141,50 @@ def source(kernel: Kernel, hardware: Collection[Format]) -> str:
             target_bits=8 * kernel.outputs[0].dtype.itemsize,
         )
     return text
+
+
+def tiled_source(kernel: Kernel, hardware: Collection[Format], rank: int) -> str:
+    """A module that defines `tiled_kernel`, for operands of `rank` dimensions."""
+    names = list(operands(kernel))
+
+    def index(name: str) -> str:
+        return " + ".join(f"at{d} * {name}_stride{d}" for d in range(rank))
+
+    body: list[str] = []
+    for d in range(2, rank):
+        body += f"at{d} = tile % size{d}", f"tile //= size{d}"
+    body += [
+        f"in{load.input}_i = {index(f'in{load.input}')}"
+        for load in kernel.loads
+        if load == Load(load.input)
+    ]
+    body += f"i = {index(names[-1])}", *statements(kernel, _TILED_SYNTAX)
+    extents = [
+        f"{field}{d}"
+        for d in range(rank)
+        for field in ("size", *(f"{name}_stride" for name in names))
+    ]
+    return source(kernel, hardware) + _TILED_SOURCE.format(
+        parameters=", ".join(names + extents), body="\n    ".join(body)
+    )
+
+
+def dense_launch(size: int) -> tuple[int, dict[str, Any]]:
+    """The number of programs for `size` elements, and their block size and options."""
+    shrink = 4 if size < _FEWEST_BLOCKS * BLOCK else 1
+    block, warps = BLOCK // shrink, OPTIONS["num_warps"] // shrink
+    return -(-size // block), OPTIONS | {"BLOCK": block, "num_warps": warps}
+
+
+def tiled_launch(dimensions: Sequence[Dimension]) -> tuple[int, dict[str, Any]]:
+    """The number of tiles, and their shape and options."""
+    columns, rows, *outer = dimensions
+    least_rows = min(_power_of_two(rows.size), 32) if transposes(columns, rows) else 1
+    width = min(_power_of_two(columns.size), BLOCK // least_rows)
+    height = BLOCK // width
+    tiles = -(-columns.size // width) * -(-rows.size // height) * math.prod(d.size for d in outer)
+    reach = sum(d.size * max(d.strides) for d in dimensions) + BLOCK
+    return tiles, OPTIONS | {"ROWS": height, "COLUMNS": width, "WIDE": reach >= 2**31}
 
 
 def load_module(text: str) -> types.ModuleType:
@@ -149,6 +222,9 @@ class TritonKernel:
 
     def __init__(self, kernel: Kernel, hardware: Collection[Format]) -> None:
         self._module = load_module(source(kernel, hardware))
+        self._tiled_module = functools.cache(
+            lambda rank: load_module(tiled_source(kernel, hardware, rank))
+        )
 
     def launch(self, *tensors: Tensor) -> None:
         """Runs over the inputs and then the outputs in `tensors`."""
@@ -156,10 +232,21 @@ class TritonKernel:
         if size == 0:
             return
         codes = map(as_codes, tensors)
+        programs, options = dense_launch(size)
         with torch.cuda.device_of(tensors[0]):
-            self._module.kernel[(_blocks(size),)](*codes, size, **OPTIONS)
+            self._module.kernel[(programs,)](*codes, size, **options)
 
-    def launch_group(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    def launch_tiled(self, dimensions: Sequence[Dimension], *tensors: Tensor) -> None:
+        """As `launch`, for inputs of any strides."""
+        kernel = self._tiled_module(len(dimensions)).tiled_kernel
+        extents = [field for size, strides in dimensions for field in (size, *strides)]
+        programs, options = tiled_launch(dimensions)
+        with torch.cuda.device_of(tensors[0]):
+            kernel[(programs,)](*map(as_codes, tensors), *extents, **options)
+
+    def launch_group(
+        self, sizes: Sequence[int], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
         """Runs a kernel of one input and one output over every pair."""
         first = inputs[0]
         with torch.cuda.device_of(first):
@@ -170,14 +257,18 @@ class TritonKernel:
                 return
 
             rows, blocks = [], 0
-            for input, output in zip(inputs, outputs, strict=True):
-                rows.append((blocks, input.numel(), input.data_ptr(), output.data_ptr()))
-                blocks += _blocks(input.numel())
+            for size, input, output in zip(sizes, inputs, outputs, strict=True):
+                rows.append((blocks, size, input.data_ptr(), output.data_ptr()))
+                blocks += _blocks(size)
             if blocks == 0:
                 return
             table = torch.tensor(rows, dtype=torch.int64, device="cpu", pin_memory=first.is_cuda)
             jobs = table.to(first.device, non_blocking=True)
             self._module.group_kernel[(blocks,)](jobs, len(rows), **OPTIONS)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def _blocks(size: int) -> int:

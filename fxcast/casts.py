@@ -13,11 +13,19 @@ from fxcast.codegen import launch
 from fxcast.codegen.compat import is_plain, ops_are_observed
 from fxcast.codegen.emit import CONVERTIBLE
 from fxcast.codegen.ir import cast_kernel
+from fxcast.codegen.memo import Memo
 
 _DTYPES = frozenset(format.dtype for format in CONVERTIBLE)
 
 # Below this many elements, an autograd node written in Python costs more than a kernel saves.
 _SMALLEST_DIFFERENTIABLE = 1 << 16
+
+# From here on, a cast takes long enough to bear the cost of being remembered in vain.
+_SMALLEST_REMEMBERED = 1 << 16
+
+_single_plans: Memo[launch.Plan] = Memo()
+# For each list that was one group: its plan, and whether any of it required a gradient.
+_list_plans: Memo[tuple[launch.Plan, bool]] = Memo()
 
 
 @overload
@@ -43,19 +51,28 @@ def cast(tensors: Tensor | Sequence[Tensor], dtype: torch.dtype) -> Tensor | lis
 
     if not isinstance(tensors, (list, tuple)):
         raise TypeError(f"expected a tensor or a list of tensors, not {type(tensors).__name__}")
+    observed = is_compiling() or ops_are_observed()
+    if not observed and (known := _list_plans.get(dtype, tensors)):
+        plan, requires_grad = known
+        if not (requires_grad and torch.is_grad_enabled()) and (results := plan.run_group(tensors)):
+            return results
     for position, tensor in enumerate(tensors):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"item {position} is not a tensor but {type(tensor).__name__}")
-    if is_compiling() or ops_are_observed():
-        return [tensor.to(dtype) for tensor in tensors]
-    return _cast_many(tensors, dtype)
+    return [tensor.to(dtype) for tensor in tensors] if observed else _cast_many(tensors, dtype)
 
 
 def _cast_one(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if not is_plain(tensor):
-        return tensor.to(dtype)
+    size = tensor.numel()
     differentiable = tensor.requires_grad and torch.is_grad_enabled()
-    if differentiable and tensor.numel() < _SMALLEST_DIFFERENTIABLE:
+    remembers = type(size) is int and size >= _SMALLEST_REMEMBERED
+    plan = _single_plans.get((dtype, size), (tensor,)) if remembers else None
+    if plan is not None and tensor.untyped_storage().nbytes():
+        result = plan.allocate(*plan.layouts[0])
+        plan.launch(tensor, result)
+        return _with_gradient(tensor, result) if differentiable else result
+
+    if not is_plain(tensor) or (differentiable and size < _SMALLEST_DIFFERENTIABLE):
         return tensor.to(dtype)
     built = _built_cast(tensor.dtype, dtype, tensor.device)
     if built is None:
@@ -66,6 +83,8 @@ def _cast_one(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     dense = tensor.is_contiguous() or tensor.stride() == result.stride()
     if dense and tensor.untyped_storage().nbytes():
         built.launch(tensor, result)
+        if remembers:
+            _single_plans.put((dtype, size), (tensor,), launch.Plan(built.launch, [result]))
     else:
         launch.run(cast_kernel(tensor.dtype, dtype), [tensor], [result])
     return _with_gradient(tensor, result) if differentiable else result
@@ -87,7 +106,11 @@ def _cast_many(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
             for position, tensor in zip(positions, group, strict=True):
                 results[position] = tensor.to(dtype)
             continue
-        outputs = launch.run_group(cast_kernel(source, dtype), group)
+        kernel = cast_kernel(source, dtype)
+        outputs = launch.run_group(kernel, group)
+        plan = launch.group_plan(kernel, group) if len(group) == len(tensors) else None
+        if plan is not None and not _list_plans.get(dtype, group):
+            _list_plans.put(dtype, group, (plan, any(tensor.requires_grad for tensor in group)))
         for position, tensor, output in zip(positions, group, outputs, strict=True):
             differentiable = recording and tensor.requires_grad
             results[position] = _with_gradient(tensor, output) if differentiable else output

@@ -8,6 +8,7 @@ import torch
 
 from fxcast.codegen import cpu, ir
 from fxcast.codegen.emit import CONVERTIBLE
+from fxcast.codegen.layout import tile_order
 
 DTYPES = [format.dtype for format in CONVERTIBLE]
 CASTS = [ir.cast_kernel(source, target) for source, target in itertools.permutations(DTYPES, 2)]
@@ -113,6 +114,21 @@ def assert_matches_eager(built, kernel, inputs):
         assert_same_bits(result, reference)
 
 
+def assert_reads_any_strides(build, dtype, device="cpu"):
+    """Scales views of every kind into contiguous and channels-last outputs, tile by tile."""
+    kernel = ir.parse(f"{ir.require_format(dtype).name}, fp32 -> fp32(mul(in0, in1[1]))")
+    built, scale = build(kernel), torch.tensor([5.0, 3.0], device=device)
+    x = torch.randn(2, 37, 17, 19, device=device).to(dtype)
+    last = x.contiguous(memory_format=torch.channels_last)
+    flat = x.view(1, 1, 1, -1)
+    views = x, last, last[:, :3], x[..., 1:], flat[..., ::2], x[:1, :, :1].expand(3, -1, 2, -1)
+    for view, order in itertools.product(views, (torch.contiguous_format, torch.channels_last)):
+        out = torch.zeros_like(view, dtype=torch.float32, memory_format=order)
+        dimensions = tile_order(view.shape, [view.stride(), (0,) * 4, out.stride()])
+        built.launch_tiled(dimensions, view, scale, out)
+        assert_same_bits(out, view.float() * 3)
+
+
 def assert_writes_exactly(built, sizes, device="cpu"):
     """Casts misaligned slices to bf16, alone and as a group, and checks the gaps between them."""
     source = torch.randn(sum(sizes) + 3 * len(sizes), device=device)
@@ -122,6 +138,6 @@ def assert_writes_exactly(built, sizes, device="cpu"):
     for span in spans:
         expected[span] = source[span]
         built.launch(source[span], alone[span])
-    built.launch_group([source[span] for span in spans], [grouped[span] for span in spans])
+    built.launch_group(sizes, [source[span] for span in spans], [grouped[span] for span in spans])
     assert_same_bits(alone, expected)
     assert_same_bits(grouped, expected)

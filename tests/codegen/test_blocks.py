@@ -90,7 +90,9 @@ def every_operation(code, dtype, rows, length, block, device):
     ],
     ids=str,
 )
-def test_kernels_match_torch_ops(target, code, dtype, rows, length, block, monkeypatch, three_threads):
+def test_kernels_match_torch_ops(
+    target, code, dtype, rows, length, block, monkeypatch, three_threads
+):
     if target == "interpreter":
         tl = pytest.importorskip("triton.language")
         monkeypatch.setenv("TRITON_INTERPRET", "1")
@@ -103,7 +105,9 @@ def test_kernels_match_torch_ops(target, code, dtype, rows, length, block, monke
         skip_unless_cpu_runs(target)
     if target != "cuda":
         monkeypatch.setattr(blocks, "_build", functools.partial(build, target))
-    actual = every_operation(code, dtype, rows, length, block, "cuda" if target == "cuda" else "cpu")
+    actual = every_operation(
+        code, dtype, rows, length, block, "cuda" if target == "cuda" else "cpu"
+    )
     monkeypatch.setattr(blocks, "_build", functools.partial(build, "torch"))
     expected = every_operation(code, dtype, rows, length, block, "cpu")
     for result, reference in zip(actual, expected, strict=True):
@@ -141,7 +145,10 @@ def test_a_zero_or_non_finite_block_keeps_its_residual(code, value):
 
 @pytest.mark.parametrize("dtype", blocks.VALUE_DTYPES)
 def test_a_residual_does_not_overflow_the_largest_values(dtype):
-    x, residual = torch.full((128,), torch.finfo(dtype).max, dtype=dtype), torch.full((128,), 0.0625)
+    x, residual = (
+        torch.full((128,), torch.finfo(dtype).max, dtype=dtype),
+        torch.full((128,), 0.0625),
+    )
     assert torch.equal(round_trip(x, E5M2, residual=residual), x)
     torch.testing.assert_close(residual, torch.full((128,), 0.0625))
 

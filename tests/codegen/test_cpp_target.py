@@ -69,10 +69,12 @@ def test_flush_to_zero_changes_no_cast(kernel, instruction_set):
 @pytest.mark.parametrize("saturates", [False, True])
 def test_e4m3_overflows_as_the_installed_torch_does(saturates, instruction_set, monkeypatch):
     monkeypatch.setattr(compat, "e4m3_saturates", lambda: saturates)
-    values = torch.tensor([464.0, 464.0001, -1e9, torch.inf])
-    codes = torch.zeros(4, dtype=torch.uint8)
-    CppKernel(parse("fp32 -> e4m3(in0)"), instruction_set).launch(values, codes)
-    assert codes.tolist() == ([0x7E, 0x7E, 0xFE, 0x7E] if saturates else [0x7E, 0x7F, 0xFF, 0x7F])
+    expected = [0x7E, 0x7E, 0xFE, 0x7E] if saturates else [0x7E, 0x7F, 0xFF, 0x7F]
+    for dtype, beyond in {torch.float32: 464.0001, torch.float16: 464.25}.items():
+        values = torch.tensor([464.0, beyond, -1e9, torch.inf] * 9, dtype=dtype)
+        codes = torch.zeros(36, dtype=torch.uint8)
+        CppKernel(cast_kernel(dtype, torch.float8_e4m3fn), instruction_set).launch(values, codes)
+        assert codes.tolist() == expected * 9
 
 
 def test_tails_write_nothing_beyond_their_tensor(instruction_set):
@@ -82,6 +84,23 @@ def test_tails_write_nothing_beyond_their_tensor(instruction_set):
 def test_threads_cover_every_element_of_a_group(instruction_set, three_threads):
     sizes = [0, 5, 100_003, 0, 64, 1, 40_000, 32_769, 0]
     oracle.assert_writes_exactly(build(TO_BF16, instruction_set), sizes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float8_e5m2])
+def test_tiles_read_any_strides(dtype, instruction_set, three_threads):
+    oracle.assert_reads_any_strides(lambda kernel: build(kernel, instruction_set), dtype)
+
+
+@pytest.mark.parametrize("text", ["bf16 -> fp32(in0)", "e4m3 -> bf16(in0)", "bf16 -> e4m3(in0)"])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_outputs_large_enough_to_stream(text, offset, instruction_set, three_threads):
+    kernel = parse(text)
+    source, target = kernel.inputs[0], kernel.outputs[0].dtype
+    period = torch.linspace(-9, 9, 1001).to(source)
+    repeats = (16 << 20) // target.itemsize // 1000
+    out = torch.zeros(1001 * repeats + offset, dtype=target)[offset:]
+    build(kernel, instruction_set).launch(period.repeat(repeats), out)
+    assert torch.equal(oracle.bits(out), oracle.bits(period.to(target)).repeat(repeats))
 
 
 def test_threads_keep_blocks_with_their_scales(instruction_set, three_threads):

@@ -45,14 +45,23 @@ def test_inputs_may_differ_in_layout(inputs):
         assert_same_bits(actual, expected)
 
 
-def test_a_dense_tensor_is_not_copied_first():
+def test_no_layout_is_copied_first():
     x = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     with torch.profiler.profile() as profile:
         run(TO_BF16, [x])
-        run_group(TO_BF16, [x, x.permute(3, 1, 0, 2)])
+        run(TO_BF16, [x], [torch.empty(x.shape, dtype=torch.bfloat16)])
+        run_group(TO_BF16, [x, x.permute(3, 1, 0, 2), x[:, ::2], x[:1].expand(6, -1, -1, -1)])
     called = {event.name for event in profile.events()}
     assert "aten::empty_like" in called
     assert "aten::copy_" not in called
+
+
+def test_similar_operands_are_not_taken_for_the_last_ones():
+    x = torch.randn(6, 6)
+    for other in (x, x + 1, x.t(), (x + 1).t(), torch._neg_view(x), x[:1].expand(6, 6)):
+        assert_same_bits(run(PRODUCT, [x, other])[0], (x * other).bfloat16())
+    with pytest.raises(ValueError, match="needs shape"):
+        run(PRODUCT, [x, x[:5]])
 
 
 def test_blocks_are_counted_in_row_major_order():

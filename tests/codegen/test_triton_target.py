@@ -1,14 +1,19 @@
 """Software conversions and indexing run in Triton's interpreter; the rest is read in the PTX."""
 
+import functools
 import re
+import subprocess
+import typing
 
 import pytest
 import torch
 
-from fxcast.codegen import compat, launch, triton_target
+from fxcast.codegen import compat, launch, triton_blocks, triton_target
+from fxcast.codegen.block_job import BlockJob, Codes, Operation
 from fxcast.codegen.emit import operands
-from fxcast.codegen.formats import format_named
+from fxcast.codegen.formats import E4M3, FP32, format_named
 from fxcast.codegen.ir import parse
+from fxcast.codegen.layout import tile_order
 from fxcast.codegen.triton_conversions import hardware_formats
 from fxcast.codegen.triton_target import BLOCK, TritonKernel
 from tests.codegen import oracle
@@ -19,6 +24,13 @@ triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 TO_BF16 = parse("fp32 -> bf16(in0)")
+POINTERS = {
+    torch.uint8: "*u8",
+    torch.uint16: "*u16",
+    torch.uint32: "*u32",
+    torch.int64: "*i64",
+    torch.float32: "*fp32",
+}
 AWKWARD_SIZES = [BLOCK + 5, 2 * BLOCK, 0, 1, BLOCK - 1, 0, BLOCK, 3 * BLOCK + 17, 0]
 
 
@@ -27,21 +39,85 @@ def interpreter(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
 
 
-def compile_ahead(kernel, capability=90, group=False, target=None):
-    """The assembly for aligned pointers and a size that nothing is known about."""
-    text = triton_target.source(kernel, hardware_formats(capability))
-    module = triton_target.load_module(text)
-    if group:
-        function, pointers, scalar = module.group_kernel, {"jobs": "*i64"}, {"count": "i32"}
-    else:
-        pointers = {name: f"*u{format_named(of).bits}" for name, of in operands(kernel).items()}
-        function, scalar = module.kernel, {"size": "i64"}
-    aligned = {(number,): [["tt.divisibility", 16]] for number in range(len(pointers))}
+def compile_launch(function, arguments, architecture):
+    """The assembly for `arguments`, specialized as a launch would specialize it."""
+    signature, constants, aligned = {}, {}, {}
+    for number, parameter in enumerate(function.params):
+        name, value = parameter.name, arguments[parameter.name]
+        if isinstance(value, torch.Tensor):
+            signature[name] = POINTERS[value.dtype]
+            aligned[number,] = [["tt.divisibility", 16]]
+        elif isinstance(value, float):
+            signature[name] = "fp32"
+        elif (
+            parameter.is_constexpr
+            or value is None
+            or (value == 1 and not parameter.do_not_specialize)
+        ):
+            signature[name], constants[name] = "constexpr", value
+        else:
+            signature[name] = "i32" if value < 2**31 else "i64"
+            if value % 16 == 0 and not parameter.do_not_specialize:
+                aligned[number,] = [["tt.divisibility", 16]]
+    target = ("cuda", architecture, 32) if architecture else ("hip", "gfx942", 64)
     return triton.compile(
-        triton.compiler.ASTSource(function, pointers | scalar, {}, aligned),
-        target=triton.backends.compiler.GPUTarget(*(target or ("cuda", capability, 32))),
-        options=triton_target.OPTIONS,
+        triton.compiler.ASTSource(function, signature, constants, aligned),
+        target=triton.backends.compiler.GPUTarget(*target),
+        options={name: arguments.get(name, value) for name, value in triton_target.OPTIONS.items()},
     ).asm
+
+
+def pointers(kernel):
+    dtypes = {name: format_named(of).dtype for name, of in operands(kernel).items()}
+    return {name: triton_target.as_codes(torch.empty(0, dtype=dtypes[name])) for name in dtypes}
+
+
+def compile_ahead(kernel, capability=90, group=False, size=1 << 24):
+    """The assembly for aligned pointers. No capability stands for AMD's gfx942."""
+    module = triton_target.load_module(triton_target.source(kernel, hardware_formats(capability)))
+    if group:
+        jobs = {"jobs": torch.empty(0, dtype=torch.int64), "count": 2}
+        return compile_launch(module.group_kernel, jobs, capability)
+    arguments = pointers(kernel) | {"size": size} | triton_target.dense_launch(size)[1]
+    return compile_launch(module.kernel, arguments, capability)
+
+
+def compile_transpose(kernel, capability):
+    dimensions = tile_order((3, 256, 512), [(1 << 17, 1, 256), (1 << 17, 512, 1)])
+    text = triton_target.tiled_source(kernel, hardware_formats(capability), len(dimensions))
+    function = triton_target.load_module(text).tiled_kernel
+    values = [*pointers(kernel).values(), *(n for d in dimensions for n in (d.size, *d.strides))]
+    arguments = dict(zip(function.arg_names, values, strict=False))
+    return compile_launch(
+        function, arguments | triton_target.tiled_launch(dimensions)[1], capability
+    )
+
+
+def compile_blocks(operation, capability):
+    x = torch.empty(2048)
+    codes = Codes(torch.empty(4, 2048, dtype=E4M3.dtype), torch.empty(4, 16))
+    source = FP32 if operation == "encode" else E4M3
+    target = E4M3 if operation.endswith("encode") else FP32
+    job = BlockJob(
+        *(4, 2048, 128, 0.25),
+        values=x if FP32 in (source, target) else None,
+        residual=x if target is E4M3 else None,
+        source=codes if source is E4M3 else None,
+        target=codes if target is E4M3 else None,
+    )
+    text = triton_blocks.source_text(operation, source, target, hardware_formats(capability))
+    arguments = triton_blocks.arguments(operation, job)[1]
+    return compile_launch(triton_target.load_module(text).kernel, arguments, capability)
+
+
+FAMILIES = {
+    "cast": functools.partial(compile_ahead, TO_BF16),
+    "small cast": functools.partial(compile_ahead, TO_BF16, size=999),
+    "chain": functools.partial(compile_ahead, oracle.CHAINS[5]),
+    "group": functools.partial(compile_ahead, TO_BF16, group=True),
+    "transpose": functools.partial(compile_transpose, TO_BF16),
+    **{name: functools.partial(compile_blocks, name) for name in typing.get_args(Operation)},
+}
 
 
 def wide_accesses(ptx, instruction):
@@ -119,6 +195,31 @@ def test_a_group_keeps_128_bit_accesses(text):
     assert wide_accesses(ptx, "st") == target.bits // 8
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("capability", [80, 90, None], ids=["sm_80", "sm_90", "gfx942"])
+def test_every_family_has_128_bit_accesses_and_no_spills(family, capability, tmp_path):
+    assembly = FAMILIES[family](capability)
+    if capability is None:
+        assert re.search(r"_(load|store)_dwordx4", assembly["amdgcn"])
+        assert re.findall(r"\.[sv]gpr_spill_count: *(\d+)", assembly["amdgcn"]) == ["0", "0"]
+        return
+    # Where one side is fp8, the other is the one that needs the width.
+    assert wide_accesses(assembly["ptx"], "st" if family in ("decode", "reduce") else "ld")
+    # Registers are allocated, and so spilled, only after the PTX.
+    (tmp_path / "kernel.cubin").write_bytes(assembly["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
+    assert re.search(r"STACK:0 .*LOCAL:0 ", subprocess.check_output(command, text=True))
+
+
+def test_indices_have_64_bits_only_where_they_need_them():
+    assert "xi64>" not in compile_ahead(TO_BF16, size=2**31 - 1)["ttir"]
+    assert "xi64>" in compile_ahead(TO_BF16, size=2**31)["ttir"]
+
+
+def test_tiles_read_any_strides(interpreter):
+    oracle.assert_reads_any_strides(functools.partial(TritonKernel, hardware=()), torch.bfloat16)
+
+
 def test_arithmetic_rounds_after_each_operation_and_keeps_nan():
     kernel = parse("fp32, fp32 -> fp32(max(add(mul(in0, in1), in0), div(in0, in1[0])))")
     ptx = compile_ahead(kernel)["ptx"]
@@ -131,7 +232,7 @@ def test_gpus_without_fp8_instructions_get_the_software_conversions():
     ptx = compile_ahead(kernel, capability=80)["ptx"]
     assert wide_accesses(ptx, "st") == 2
     assert not re.search(r"cvt\S*(e4m3|e5m2|\.rz)", ptx)
-    amd = compile_ahead(kernel, capability=None, target=("hip", "gfx942", 64))["amdgcn"]
+    amd = compile_ahead(kernel, capability=None)["amdgcn"]
     assert "global_store" in amd
     assert not re.search(r"v_cvt\S*(fp8|bf8)", amd)
 
@@ -148,6 +249,24 @@ def test_gpu_kernels_run_on_their_tensors_device_in_its_current_stream():
     device = torch.device("cuda", torch.cuda.device_count() - 1)
     with torch.cuda.stream(torch.cuda.Stream(device)), torch.cuda.device(0):
         oracle.assert_writes_exactly(launch.build(TO_BF16, device), AWKWARD_SIZES, device)
+
+
+@oracle.needs_gpu
+@pytest.mark.parametrize("dtype", oracle.DTYPES)
+def test_gpu_tiles_read_any_strides(dtype):
+    device = torch.device("cuda", 0)
+    oracle.assert_reads_any_strides(functools.partial(launch.build, device=device), dtype, device)
+
+
+@oracle.needs_gpu
+def test_gpu_indices_beyond_32_bits():
+    if torch.cuda.mem_get_info()[0] < 32 << 30:
+        pytest.skip("needs 32 GiB of GPU memory")
+    x = torch.randn(2**15 + 1, 2**16 + 1, dtype=torch.bfloat16, device="cuda")
+    for view in (x, x.t()):
+        out = torch.zeros(view.shape, dtype=torch.float16, device="cuda")
+        launch.run(parse("bf16 -> fp16(in0)"), [view], [out])
+        assert torch.equal(out, view.half())
 
 
 @oracle.needs_gpu

@@ -10,7 +10,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 from fxcast.casts import cast
+from fxcast.codegen import launch
 from fxcast.codegen.cpp_target import CppKernel
+from fxcast.codegen.memo import Memo
 from tests.codegen.oracle import DTYPES, assert_same_bits, hard_inputs, needs_gpu
 
 BF16 = torch.bfloat16
@@ -31,6 +33,10 @@ def launches(monkeypatch):
         method = getattr(CppKernel, name)
         monkeypatch.setattr(CppKernel, name, lambda *args: (seen.append(name), method(*args)))
 
+    # A remembered launch would go around the recording.
+    monkeypatch.setattr(launch, "_group_plans", Memo())
+    monkeypatch.setattr("fxcast.casts._list_plans", Memo())
+    monkeypatch.setattr("fxcast.casts._single_plans", Memo())
     record("launch")
     record("launch_group")
     return seen
@@ -167,8 +173,32 @@ def test_tensors_that_are_more_than_their_memory(cast_one):
     assert_same_bits(cast_one(torch._neg_view(x), BF16), -x.to(BF16))
 
 
+def test_the_results_of_a_list_are_separate_tensors():
+    for _ in range(2):
+        first, second = cast([torch.ones(8), torch.ones(8)], BF16)
+        version = second._version
+        first.add_(1).resize_(1000).zero_()
+        assert (second._version, second.untyped_storage().nbytes()) == (version, 16)
+        assert second.eq(1).all()
+
+
+def test_tensors_are_not_taken_for_similar_ones():
+    x = torch.randn(256, 256)
+    for other in (x, x, x.t(), x[:3], x.half(), torch._neg_view(x), x.clone().requires_grad_()):
+        with torch.no_grad():
+            cast([x, other, x], BF16)
+        actual, expected = cast([x, other, x], BF16)[1], other.to(BF16)
+        for result in (actual, cast(other, BF16)):
+            assert_same_bits(result, expected)
+            assert (result.stride(), result.requires_grad) == (
+                expected.stride(),
+                other.requires_grad,
+            )
+
+
 def test_a_freed_storage_is_an_error_as_in_eager(cast_one):
-    x = torch.randn(64)[8:]
+    x = torch.randn(2 * LARGE)[8:]
+    cast_one(x, BF16)
     x.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="not allocated"):
         cast_one(x, BF16)

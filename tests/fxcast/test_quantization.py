@@ -11,7 +11,8 @@ from tests.codegen.oracle import assert_same_bits, needs_gpu
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize(
-    ("block", "size"), [(128, 128), (7, 7), (10**12, 10**12), ("row", 50), ("tensor", 3000), (None, 3000)]
+    ("block", "size"),
+    [(128, 128), (7, 7), (10**12, 10**12), ("row", 50), ("tensor", 3000), (None, 3000)],
 )
 def test_each_block_fills_the_range(block, size, device):
     x = torch.randn(50, 20, 3).permute(2, 1, 0)
