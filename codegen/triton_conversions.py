@@ -47,8 +47,7 @@ return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0"""
 
 _HARDWARE_UNSATURATED = """\
 code = x.to(tl.{type}).to(tl.uint8, bitcast=True)
-# The instruction saturates; eager overflows to the next code. The carry is a sign bit, because
-# adding the result of a comparison to packed bytes has been seen to corrupt the odd ones.
+# The instruction saturates; eager overflows to the next code.
 carry = ({last_in_range} - tl.abs(x)).to(tl.uint32, bitcast=True) >> 31
 return (code + carry).to(tl.uint8)"""
 

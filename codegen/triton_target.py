@@ -214,7 +214,11 @@ def hardware_of(device: torch.device) -> frozenset[Format]:
     major, minor = torch.cuda.get_device_capability(device)
     if major < 8:
         raise KernelUnavailableError(f"Triton needs sm_80 or later, not sm_{major}{minor}")
-    return hardware_formats(10 * major + minor)
+    formats = hardware_formats(10 * major + minor)
+    # Before CUDA 13, ptxas has been seen to corrupt the odd one of a pair of fp8 conversions.
+    if int(importlib.import_module("triton").knobs.nvidia.ptxas.version.split(".")[0]) < 13:
+        return frozenset(format for format in formats if format.bits > 8)
+    return formats
 
 
 class TritonKernel:

@@ -3,6 +3,7 @@
 import functools
 import re
 import subprocess
+import types
 import typing
 
 import pytest
@@ -209,6 +210,16 @@ def test_every_family_has_128_bit_accesses_and_no_spills(family, capability, tmp
     (tmp_path / "kernel.cubin").write_bytes(assembly["cubin"])
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
     assert re.search(r"STACK:0 .*LOCAL:0 ", subprocess.check_output(command, text=True))
+
+
+@pytest.mark.parametrize(("version", "trusted"), [("12.8", False), ("13.0", True)])
+def test_fp8_instructions_need_a_ptxas_that_compiles_them_right(version, trusted, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.version, "hip", None)
+    nvidia = types.SimpleNamespace(ptxas=types.SimpleNamespace(version=version))
+    monkeypatch.setattr(triton.knobs, "nvidia", nvidia)
+    assert (E4M3 in triton_target.hardware_of(torch.device("cuda"))) == trusted
 
 
 def test_indices_have_64_bits_only_where_they_need_them():
