@@ -52,6 +52,8 @@ def _time_pair(source: Format, target: Format, size: int, settings: Settings) ->
         "Inductor": lambda: inductor(x),
         "copy": settings.copier(moved),
     }
+    if x.is_cuda and source.bits == target.bits == 8:
+        del contenders["Inductor"]  # It has no such cast on a GPU.
     return Row("casts", case, settings.measure(contenders), size, moved)
 
 

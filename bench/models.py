@@ -13,11 +13,12 @@ _MOST_ERROR = 1.25
 
 
 def time_workload(
-    name: str, contenders: list[str], device: str
+    name: str, contenders: list[str], device: str, pretrained: bool = True
 ) -> tuple[dict[str, Timing], dict[str, float]]:
     """Each contender's time for a step, and its relative L2 error against eager in fp32."""
     torch.compiler.reset()
-    workload = WORKLOADS[name](device)
+    torch.manual_seed(0)
+    workload = WORKLOADS[name](device, pretrained)
     with torch.set_grad_enabled(workload.trains):
         exact = workload.step(workload.model)
     steps = {
@@ -43,10 +44,13 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", choices=[[], *WORKLOADS], metavar="WORKLOAD")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--random-weights", action="store_true", help="download nothing")
     arguments = parser.parse_args()
     for name in arguments.workloads or WORKLOADS:
         print(WORKLOADS[name].__doc__, flush=True)
-        timings, errors = time_workload(name, arguments.contenders, arguments.device)
+        timings, errors = time_workload(
+            name, arguments.contenders, arguments.device, not arguments.random_weights
+        )
         for label, timing in timings.items():
             print(f"  {label:10}{timing!s:>18}   error {errors[label]:.2e}", flush=True)
 

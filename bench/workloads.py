@@ -12,6 +12,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+transformers.logging.disable_progress_bar()
+
 Model = Callable[..., object]
 
 
@@ -27,12 +29,15 @@ def _batch(device: str) -> int:
     return 1 if device == "cpu" else 32
 
 
-def _distilgpt2(device: str, tokens: int) -> tuple[nn.Module, Tensor]:
-    transformers.logging.disable_progress_bar()
-    name = "distilbert/distilgpt2"
-    text = transformers.AutoTokenizer.from_pretrained(name)(nn.Module.__doc__).input_ids
-    model = transformers.AutoModelForCausalLM.from_pretrained(name).to(device).eval()
-    return model, torch.tensor([text[:tokens]] * _batch(device), device=device)
+def _distilgpt2(device: str, pretrained: bool, tokens: int) -> tuple[nn.Module, Tensor]:
+    if pretrained:
+        name = "distilbert/distilgpt2"
+        text = transformers.AutoTokenizer.from_pretrained(name)(nn.Module.__doc__).input_ids
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    else:
+        text = list(nn.Module.__doc__.encode())
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6))
+    return model.to(device).eval(), torch.tensor([text[:tokens]] * _batch(device), device=device)
 
 
 def _images(device: str, count: int, side: int) -> Tensor:
@@ -51,15 +56,15 @@ def _training(model: nn.Module, loss_of: Callable[[Model], Tensor]) -> Workload:
     return Workload(model, step, trains=True)
 
 
-def prefill(device: str) -> Workload:
+def prefill(device: str, pretrained: bool = True) -> Workload:
     """distilgpt2 reads 128 tokens."""
-    model, ids = _distilgpt2(device, 128)
+    model, ids = _distilgpt2(device, pretrained, 128)
     return Workload(model, lambda call: call(ids, use_cache=False).logits)
 
 
-def decode(device: str) -> Workload:
+def decode(device: str, pretrained: bool = True) -> Workload:
     """distilgpt2 reads 32 tokens one by one, with a KV cache, in one autocast region."""
-    model, ids = _distilgpt2(device, 36)
+    model, ids = _distilgpt2(device, pretrained, 36)
     ids = ids[:1]
     prompts: dict[bool, object] = {}
 
@@ -74,9 +79,9 @@ def decode(device: str) -> Workload:
     return Workload(model, step)
 
 
-def gpt2_training(device: str) -> Workload:
+def gpt2_training(device: str, pretrained: bool = True) -> Workload:
     """distilgpt2's forward and backward on 16 tokens."""
-    model, ids = _distilgpt2(device, 16 if device == "cpu" else 128)
+    model, ids = _distilgpt2(device, pretrained, 16 if device == "cpu" else 128)
 
     def loss_of(call: Model) -> Tensor:
         logits = call(ids, use_cache=False).logits
@@ -85,26 +90,29 @@ def gpt2_training(device: str) -> Workload:
     return _training(model, loss_of)
 
 
-def resnet(device: str) -> Workload:
+def resnet(device: str, pretrained: bool = True) -> Workload:
     """ResNet-18 classifies 4 images of 224 x 224."""
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True).to(device).eval()
+    model = timm.create_model("resnet18.a1_in1k", pretrained=pretrained).to(device).eval()
     images = _images(device, 4, 224)
     return Workload(model, lambda call: call(images))
 
 
-def resnet_training(device: str) -> Workload:
+def resnet_training(device: str, pretrained: bool = True) -> Workload:
     """ResNet-18's forward and backward on 4 images of 128 x 128."""
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True).to(device).train()
+    model = timm.create_model("resnet18.a1_in1k", pretrained=pretrained).to(device).train()
     images = _images(device, 4, 128)
     labels = torch.arange(len(images), device=device)
     return _training(model, lambda call: nn.functional.cross_entropy(call(images), labels))
 
 
-def vit(device: str) -> Workload:
+def vit(device: str, pretrained: bool = True) -> Workload:
     """ViT-B/16 classifies one image of 224 x 224."""
-    transformers.logging.disable_progress_bar()
-    name = "google/vit-base-patch16-224"
-    model = transformers.AutoModelForImageClassification.from_pretrained(name).to(device).eval()
+    classifier = transformers.ViTForImageClassification
+    if pretrained:
+        model = classifier.from_pretrained("google/vit-base-patch16-224")
+    else:
+        model = classifier(transformers.ViTConfig(num_labels=1000))
+    model.to(device).eval()
     images = _images(device, 1, 224)
     return Workload(model, lambda call: call(images).logits)
 

@@ -37,6 +37,40 @@ empty_strided_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], tor
 """`torch.empty_strided` without the argument parser and the dispatcher, in half the time."""
 
 
+def cuda_allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """As `empty_strided_cpu`, for one GPU."""
+    current, allocate, index = torch._C._cuda_getDevice, _guards._empty_strided_cuda, device.index
+
+    def empty_strided(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+        if current() == index:
+            return allocate(shape, strides, dtype)  # type: ignore[no-any-return]
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return empty_strided
+
+
+def relauncher(compiled: Any, device: torch.device) -> Callable[..., bool]:
+    """Launches what a Triton launch returned once more, without Triton's dispatch in Python.
+
+    It takes the number of programs and then every argument, with addresses for tensors, and these
+    must be of the kind that the kernel was specialized on. It declines if `device` is not current.
+    """
+    current, stream, index = (
+        torch._C._cuda_getDevice,
+        torch._C._cuda_getCurrentRawStream,
+        device.index,
+    )
+    run, kernel = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+
+    def relaunch(programs: int, *arguments: int) -> bool:
+        if current() != index:
+            return False
+        run(programs, 1, 1, stream(index), *kernel, *arguments)
+        return True
+
+    return relaunch
+
+
 def likeness_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Tests its arguments for the types, dispatch keys, dtypes, devices, shapes, strides and
     `requires_grad` of `tensors`, all in one call."""

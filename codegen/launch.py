@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from . import cpu
-from .compat import empty_strided_cpu
+from .compat import cuda_allocator, empty_strided_cpu
 from .cpp_target import CppKernel
 from .emit import KernelUnavailableError
 from .ir import ELEMENT, Kernel, Load
@@ -46,13 +46,7 @@ class Plan:
         device = outputs[0].device
         self.launch = launch
         self.layouts = [(tuple(output.shape), output.stride(), output.dtype) for output in outputs]
-        self.allocate = (
-            empty_strided_cpu
-            if device.type == "cpu"
-            else lambda shape, strides, dtype: torch.empty_strided(
-                shape, strides, dtype=dtype, device=device
-            )
-        )
+        self.allocate = empty_strided_cpu if device.type == "cpu" else cuda_allocator(device)
 
     def run_group(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
         """The outputs, or None if the tensors need the checks after all."""

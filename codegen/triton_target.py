@@ -6,14 +6,16 @@ import hashlib
 import importlib.util
 import linecache
 import math
+import operator
 import sys
 import types
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .compat import relauncher
 from .emit import KernelUnavailableError, Syntax, operands, statements
 from .formats import Format
 from .ir import Kernel, Load
@@ -171,8 +173,8 @@ def tiled_source(kernel: Kernel, hardware: Collection[Format], rank: int) -> str
 
 def dense_launch(size: int) -> tuple[int, dict[str, Any]]:
     """The number of programs for `size` elements, and their block size and options."""
-    shrink = 4 if size < _FEWEST_BLOCKS * BLOCK else 1
-    block, warps = BLOCK // shrink, OPTIONS["num_warps"] // shrink
+    block = _block_for(size)
+    warps = OPTIONS["num_warps"] * block // BLOCK
     return -(-size // block), OPTIONS | {"BLOCK": block, "num_warps": warps}
 
 
@@ -226,6 +228,7 @@ class TritonKernel:
 
     def __init__(self, kernel: Kernel, hardware: Collection[Format]) -> None:
         self._module = load_module(source(kernel, hardware))
+        self._relaunches: dict[Hashable, Callable[..., bool]] = {}
         self._tiled_module = functools.cache(
             lambda rank: load_module(tiled_source(kernel, hardware, rank))
         )
@@ -235,10 +238,17 @@ class TritonKernel:
         size = tensors[0].numel()
         if size == 0:
             return
-        codes = map(as_codes, tensors)
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        # All that Triton specializes on.
+        kind = (_block_for(size), size < 2**31, not functools.reduce(operator.or_, addresses) % 16)
+        block, relaunch = kind[0], self._relaunches.get(kind)
+        if relaunch and relaunch(-(-size // block), *addresses, size, block):
+            return
         programs, options = dense_launch(size)
         with torch.cuda.device_of(tensors[0]):
-            self._module.kernel[(programs,)](*codes, size, **options)
+            compiled = self._module.kernel[(programs,)](*map(as_codes, tensors), size, **options)
+        if kind[-1]:
+            self._remember(kind, compiled, tensors[0].device)
 
     def launch_tiled(self, dimensions: Sequence[Dimension], *tensors: Tensor) -> None:
         """As `launch`, for inputs of any strides."""
@@ -268,7 +278,19 @@ class TritonKernel:
                 return
             table = torch.tensor(rows, dtype=torch.int64, device="cpu", pin_memory=first.is_cuda)
             jobs = table.to(first.device, non_blocking=True)
-            self._module.group_kernel[(blocks,)](jobs, len(rows), **OPTIONS)
+            relaunch = self._relaunches.get("group")
+            if not (relaunch and relaunch(blocks, jobs.data_ptr(), len(rows))):
+                compiled = self._module.group_kernel[(blocks,)](jobs, len(rows), **OPTIONS)
+                self._remember("group", compiled, first.device)
+
+    def _remember(self, kind: Hashable, compiled: object, device: torch.device) -> None:
+        # On ROCm, Triton also specializes on the size of each storage.
+        if device.type == "cuda" and not torch.version.hip:
+            self._relaunches[kind] = relauncher(compiled, device)
+
+
+def _block_for(size: int) -> int:
+    return BLOCK if size >= _FEWEST_BLOCKS * BLOCK else BLOCK // 4
 
 
 def _power_of_two(least: int) -> int:

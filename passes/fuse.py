@@ -8,8 +8,8 @@ that read the same tensors share it:
     y = cast(b, e4m3)                                   448.0))", [x, scale])
 
 A cast next to other pointwise work is left to Inductor, which fuses it at no cost in memory
-traffic. The exception is fp8 on a CPU: Inductor converts it so slowly that splitting its kernel
-in two is worth the traffic.
+traffic. The exception is fp8. On a CPU, Inductor converts it so slowly that splitting its kernel
+in two is worth the traffic; on a GPU, it saturates where eager overflows.
 """
 
 import operator
@@ -31,6 +31,9 @@ from fxcast.passes.nodes import dtype_of, operand, value
 # Below this many elements, one more call costs more than any kernel saves.
 _SMALLEST_TO_SPLIT = 1 << 14
 
+# An H100 casts this many elements in about the time that Python takes to call our op.
+_SMALLEST_REUSED_ON_A_GPU = 1 << 24
+
 _FUSES_WITH_READER = "it fuses with the op that reads it"
 
 
@@ -41,7 +44,7 @@ def fuse(graph: fx.Graph, instruction_set: str) -> list[Decision]:
     # From the end, so that a chain is seen whole before its parts are.
     for node in filter(is_step, reversed(graph.nodes)):
         is_stored = any(map(nodes.is_boundary, nodes.readers(node)))
-        if not is_stored and (node in taken or not _is_slow_in_inductor(node, instruction_set)):
+        if not is_stored and (node in taken or not _is_worth_a_split(node, instruction_set)):
             continue
         chain = chain_ending_in(node)
         if objection := _objection(chain, instruction_set):
@@ -68,9 +71,11 @@ def _is_fp8(cast: fx.Node) -> bool:
     return nodes.is_cast(cast) and 1 in (dtype_of(cast).itemsize, dtype_of(operand(cast)).itemsize)
 
 
-def _is_slow_in_inductor(cast: fx.Node, instruction_set: str) -> bool:
-    if not (_is_fp8(cast) and value(cast).is_cpu):
+def _is_worth_a_split(cast: fx.Node, instruction_set: str) -> bool:
+    if not _is_fp8(cast):
         return False
+    if not value(cast).is_cpu:
+        return dtype_of(cast).itemsize == 1
     # Its only vectorized fp8 conversions are AVX-512's, to and from fp32.
     is_vectorized = instruction_set == "avx512" and torch.float32 in map(
         dtype_of, (cast, operand(cast))
@@ -81,11 +86,11 @@ def _is_slow_in_inductor(cast: fx.Node, instruction_set: str) -> bool:
 def _objection(chain: Chain, instruction_set: str) -> str | None:
     if not chain.casts:
         return "it has no cast"
-    if not value(chain.root).is_cpu and _layout_for_convolutions(chain):
-        return "it fuses with the change of layout that Inductor may choose for a convolution"
-    if not any(_is_slow_in_inductor(cast, instruction_set) for cast in chain.casts):
+    if not any(_is_worth_a_split(cast, instruction_set) for cast in chain.casts):
         if not all(nodes.is_boundary(nodes.base_of(tensor)) for tensor in chain.whole_inputs):
             return "it fuses with the op that computes its input"
+        if not value(chain.root).is_cpu and not _is_worth_a_call_on_a_gpu(chain):
+            return "on a GPU Inductor's kernel is as fast, and its launch is cheaper"
         if not all(nodes.is_dense(value(tensor)) for tensor in chain.whole_inputs):
             return "it fuses with the gathering of a strided input"
         if chain.has_arithmetic and statically_known_true(
@@ -95,6 +100,11 @@ def _objection(chain: Chain, instruction_set: str) -> str | None:
     return launch.unsupported(_kernel([chain]), value(chain.root).device)
 
 
+def _is_worth_a_call_on_a_gpu(chain: Chain) -> bool:
+    is_large = statically_known_true(value(chain.root).numel() >= _SMALLEST_REUSED_ON_A_GPU)
+    return is_large and _is_reusable(chain)
+
+
 def _why_not_a_chain(cast: fx.Node) -> str:
     return (
         _FUSES_WITH_READER if is_step(cast) else f"fxcast has no kernel for {nodes.cast_name(cast)}"
@@ -102,12 +112,12 @@ def _why_not_a_chain(cast: fx.Node) -> str:
 
 
 def _layout_for_convolutions(chain: Chain) -> torch.memory_format | None:
-    """Inductor convolves in channels-last, so a weight and its gradient change layout.
+    """On a CPU Inductor convolves in channels-last, so a weight and its gradient change layout.
 
     It would fuse that change into a cast of its own, and would add a copy after ours.
     """
     result, source = value(chain.root), chain.inputs[0]
-    if chain.views or result.dim() != 4 or not nodes.is_contiguous(result):
+    if chain.views or not result.is_cpu or result.dim() != 4 or not nodes.is_contiguous(result):
         return None
     if statically_known_true(result.shape[2] * result.shape[3] == 1):
         return None  # both layouts are the same

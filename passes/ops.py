@@ -48,7 +48,7 @@ def _run_reusing(
     kernel: str, weights: list[Tensor], layout: torch.memory_format | None = None
 ) -> list[Tensor]:
     def compute(tensors: list[Tensor]) -> list[Tensor]:
-        if layout is None:
+        if layout is None and len(tensors) > 1:
             return launch.run_group(parse(kernel), tensors)
         return [_run(kernel, [tensor], layout)[0] for tensor in tensors]
 

@@ -58,16 +58,24 @@ def test_a_state_set_in_one_graph_holds_in_the_next():
         assert ThreadState.current() == before
 
 
+@torch.library.custom_op("fxcast_tests::refuse", mutates_args=())
+def refuse(x: torch.Tensor) -> torch.Tensor:
+    raise ArithmeticError
+
+
+refuse.register_fake(torch.empty_like)
+
+
 @pytest.mark.parametrize("ambient", [contextlib.nullcontext, amp])
 def test_an_exception_leaves_the_callers_state(ambient):
     def fails(x):
         with amp(FP16):
-            return torch.linalg.cholesky(x @ x)
+            return refuse(x @ x)
 
     compiled = fxcast_compile(fails)
     with ambient():
         before = ThreadState.current()
-        with pytest.raises(torch.linalg.LinAlgError):
+        with pytest.raises(ArithmeticError):
             compiled(torch.zeros(2, 2))
         assert ThreadState.current() == before
 

@@ -43,7 +43,7 @@ USER_ROUNDINGS = {
     "assigned": assigned,
     "copied": lambda x: torch.empty_like(x, dtype=BF16).copy_(x) - x,
     "stored and used": stored_and_used,
-    "from fp64": lambda x: (x.double() / 3).float().double() * 3,
+    "from fp64": lambda x: (x.double() * 1.1).float().double() * 3,
     "to fp8": lambda x: (x * 2).to(torch.float8_e5m2).float() * 0.5,
     "of a 16-bit intermediate": lambda x: (x.half() * 2).float().half().float() * 0.25,
     "between views": lambda x: torch.cat([x, x]).view(2, -1).half().T.float() * 0.5,
@@ -62,7 +62,7 @@ def test_the_gradient_of_a_users_cast_rounds_and_overflows():
 
 
 def chain(x, y):
-    return ((x * y + x) * 3 - y) / 7
+    return ((x * y + x) * 3 - y) * 7
 
 
 def test_default_numerics_keep_more_precision_than_eager():

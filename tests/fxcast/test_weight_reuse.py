@@ -16,7 +16,7 @@ def linear():
 
 
 def convolution():
-    layers = [nn.Conv2d(8, 8, 1), nn.ReLU(), nn.Conv2d(8, 8, 1), nn.ReLU()]
+    layers = [nn.Conv2d(8, 8, 1), nn.ReLU(), nn.Conv2d(8, 8, 3, padding=1), nn.ReLU()]
     # The activations have the size of a weight, so Inductor would like to recycle its memory.
     return nn.Sequential(*layers), torch.randn(1, 8, 2, 4)
 

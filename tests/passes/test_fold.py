@@ -164,7 +164,17 @@ def _with_setters(x):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
-    "spelling", [_with_amp_autocast, _with_cpu_amp, _with_decorator, _with_object, _with_setters]
+    "spelling",
+    [
+        _with_amp_autocast,
+        _with_cpu_amp,
+        _with_decorator,
+        _with_object,
+        pytest.param(
+            _with_setters,
+            marks=pytest.mark.skipif(torch.__version__ < "2.14", reason="Dynamo cannot trace them"),
+        ),
+    ],
 )
 def test_every_spelling_folds_to_the_same_graph(spelling):
     def plain(x):
