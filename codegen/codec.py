@@ -22,7 +22,7 @@ WIRES = ("e4m3", "e5m2", "bf16", "fp16")
 BLOCK = 128
 """With one scale for a whole gradient, most of an embedding's entries would flush to zero."""
 
-DEFAULT_MIN_BYTES = 1 << 18
+DEFAULT_MIN_BYTES = 1 << 20
 """About where compression starts to pay on a 2 Gbit/s link; see docs/distributed.md."""
 
 

@@ -17,6 +17,7 @@ from fxcast.passes import pipeline
 from fxcast.passes.fold import keeps_weight_casts, state_after
 from fxcast.passes.pipeline import Level, Settings
 from fxcast.passes.precision import ThreadState
+from fxcast.passes.transfer import groups_of
 from fxcast.passes.widen import emulated_dtypes
 from fxcast.record import start_record
 
@@ -34,6 +35,7 @@ def compile_graph(
     """Compile one of Dynamo's graphs."""
     chosen = Options.parse(mode, options)
     settings = _settings(module.graph, chosen)
+    _check_peers(module.graph, settings)
     record = start_record()
 
     def run(level: Level, phase: str, graph: fx.Graph) -> None:
@@ -50,7 +52,8 @@ def compile_graph(
             module,
             example_inputs,
             {**(_STRICT if chosen.numerics == "strict" else {}), **chosen.inductor},
-            cache_key=f"{_source_digest()} {settings} {torch.__version__}",
+            # Older releases of torch leave the ambient dtype out of their own key.
+            cache_key=f"{_source_digest()} {settings} {before.precision}",
             on_joint=functools.partial(run, Level.JOINT, "joint"),
             on_split=lambda graph, back: run(Level.SPLIT, "backward" if back else "forward", graph),
         )
@@ -67,7 +70,20 @@ def _settings(graph: fx.Graph, options: Options) -> Settings:
     elif compat.uses_cuda_graphs(options.inductor):
         why_no_reuse = "a CUDA graph owns the memory of its tensors"
     disable = tuple(sorted(options.disable))
-    return Settings(disable, emulated_dtypes(), instruction_set(), why_no_reuse)
+    machine = (emulated_dtypes(), instruction_set())
+    return Settings(disable, *machine, why_no_reuse, options.wire, options.wire_min_bytes)
+
+
+def _check_peers(graph: fx.Graph, settings: Settings) -> None:
+    """Ranks that compile with different wires would send each other messages of other sizes."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return
+    from fxcast.distributed.agreement import agree_through_store
+
+    disabled = [name for name in ("narrow", "collectives") if name in settings.disable]
+    terms = {"wire": settings.wire, "wire_min_bytes": settings.wire_min_bytes, "disable": disabled}
+    for group in groups_of(graph):
+        agree_through_store(group, terms)
 
 
 def _leaving(state: ThreadState, deeper: int, compiled: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,15 +1,22 @@
-"""The private torch APIs that the backend uses, and nothing else."""
+"""The private torch APIs that this layer uses, and nothing else."""
 
 import contextlib
+import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+from unittest import mock
 
 import torch
-from torch import fx
+from torch import fx, nn
 from torch._functorch import config as aot_config
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import GradBucket as GradBucket
+else:
+    GradBucket = getattr(torch.distributed, "GradBucket", None)
 
 
 def inductor_option_names() -> list[str]:
@@ -39,6 +46,59 @@ def reset_cuda_graphs() -> None:
         trees.reset_cudagraph_trees()
 
 
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module that `torch.compile` was given."""
+    inner: nn.Module = getattr(model, "_modules", {}).get("_orig_mod", model)
+    return inner
+
+
+def require_bucket_hooks(ddp: nn.Module) -> None:
+    if getattr(ddp, "_use_python_reducer", False):
+        raise ValueError(
+            "DDP's Python reducer has no buckets to compress; set "
+            "torch._dynamo.config.optimize_ddp back to its default before wrapping the model"
+        )
+
+
+def averages_over_active_ranks(ddp: Any) -> bool:
+    """Whether the model is under `join(divide_by_initial_world_size=False)`."""
+    return ddp._join_config.enable and not getattr(ddp, "_divide_by_initial_world_size", True)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+class Sharding(NamedTuple):
+    """How FSDP2 holds the parameters of one module."""
+
+    shard_group: "torch.distributed.ProcessGroup | None"
+    replica_group: "torch.distributed.ProcessGroup | None"
+    shard_size: int
+    """The elements of this rank's shard of the gradients."""
+    device: torch.device
+
+
+def sharding_of(module: Any) -> Sharding | None:
+    """None if all the module's parameters belong to inner FSDP modules."""
+    unit = module._get_fsdp_state()._fsdp_param_group
+    if unit is None:
+        return None
+    trained = [one for one in unit.fsdp_params if one.sharded_param.requires_grad]
+    return Sharding(
+        getattr(unit.mesh_info, "shard_process_group", None),
+        getattr(unit.mesh_info, "replicate_process_group", None),
+        sum(one.padded_sharded_param_size.numel() for one in trained),
+        unit.device,
+    )
+
+
+def replace_replica_group(module: Any, stand_in: object) -> None:
+    unit = module._get_fsdp_state()._fsdp_param_group
+    unit.mesh_info = copy.copy(unit.mesh_info)
+    unit.mesh_info.replicate_process_group = stand_in
+
+
 class _Hook(CustomGraphPass):
     """Our passes as one of Inductor's custom passes, after any that the user has there."""
 
@@ -56,6 +116,15 @@ class _Hook(CustomGraphPass):
 
     def __deepcopy__(self, memo: object) -> "_Hook":
         return self  # Inductor copies its config, and a copy would record into a copied report
+
+
+def _keeping_round_trips() -> contextlib.AbstractContextManager[object]:
+    """Before 2.14, the C++ backend skips every round trip through 16 bits, even when told not to."""
+    if torch.__version__ >= "2.14":
+        return contextlib.nullcontext()
+    from torch._inductor.codegen.cpp import CppKernel
+
+    return mock.patch.object(CppKernel, "cache_dtype_convert", lambda *_: None)
 
 
 def compile_with_inductor(
@@ -78,7 +147,8 @@ def compile_with_inductor(
     def inner_compile(*args: Any, **kwargs: Any) -> Any:
         nonlocal is_backward
         is_backward = kwargs.get("is_backward", False)
-        return compile_fx_inner(*args, **kwargs)
+        with _keeping_round_trips():
+            return compile_fx_inner(*args, **kwargs)
 
     hooks: dict[str, Callable[[fx.Graph], None]] = {
         "joint_custom_pre_pass": on_joint,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from fxcast import compat
+from fxcast.codegen.codec import DEFAULT_MIN_BYTES, check_wire
 from fxcast.passes.pipeline import PASS_NAMES
 
 NUMERICS = ("default", "strict")
@@ -16,11 +17,14 @@ class Options:
     """fxcast's options, checked, and those that it hands on to Inductor."""
 
     numerics: str = "default"
+    wire: str | None = None
+    wire_min_bytes: int = DEFAULT_MIN_BYTES
     disable: Collection[str] = ()
     inductor: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_choice("numerics", self.numerics, NUMERICS)
+        check_wire(self.wire, self.wire_min_bytes)
         if not isinstance(self.disable, list | tuple | set | frozenset):
             raise ValueError(
                 f"fxcast: 'disable' takes a list of pass names, not {self.disable!r}; "

@@ -10,6 +10,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor import lowering, pattern_matcher
 from torch._inductor.virtualized import V, ops
+from torch._library.fake_class_registry import FakeScriptObject
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -53,6 +54,34 @@ def is_a_whole_eager_op(cast: fx.Node) -> bool:
     return str(cast.meta.get("original_aten")) in (str(aten._to_copy.default), str(CONVERT))
 
 
+def functional_collective(op: object) -> str:
+    """The name of `op` if it is a functional collective or a wait, and else nothing."""
+    qualified = getattr(op, "_qualified_op_name", None) or getattr(op, "_name", "")
+    namespace, _, name = str(qualified).partition("::")
+    if namespace not in ("_c10d_functional", "_c10d_functional_autograd", "_dtensor"):
+        return ""
+    return "" if name.startswith(("_", "mesh_")) else name
+
+
+def collective_op(name: str) -> OpOverload:
+    op: OpOverload = getattr(torch.ops._c10d_functional, name).default
+    return op
+
+
+def process_group(argument: Any) -> "torch.distributed.ProcessGroup":
+    """The group that a functional collective's last argument stands for."""
+    if isinstance(argument, fx.Node):
+        argument = argument.meta.get("val", argument.meta.get("example_value"))
+    if isinstance(argument, str):
+        return torch.distributed.distributed_c10d._resolve_process_group(argument)  # type: ignore[attr-defined]
+    return real_object(argument)  # type: ignore[no-any-return]
+
+
+def real_object(traced: object) -> Any:
+    """A group or a mesh, which Dynamo may have wrapped."""
+    return traced.real_obj if isinstance(traced, FakeScriptObject) else traced
+
+
 def is_library_call(op: object) -> bool:
     """Whether Inductor calls `op` as it is, having no lowering that it could fuse."""
     if isinstance(op, HigherOrderOperator):
@@ -94,8 +123,8 @@ def lower_as_read_only(op: OpOverload) -> None:
     """Keep Inductor from recycling the memory of the tensors that `op` returns."""
     call = lowering.fallback_handler(op)
 
-    def lower(*args: Any) -> Any:
-        results = call(*args)
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        results = call(*args, **kwargs)
         V.graph.never_reuse_buffers.update(result.get_name() for result in results)
         return results
 

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from fxcast.codegen.formats import is_exact
 from fxcast.passes import compat, ops
 from fxcast.passes.compat import aten
 from fxcast.passes.precision import dtype_name
@@ -50,6 +51,14 @@ def is_float(node: object) -> bool:
 def is_cast(node: fx.Node) -> bool:
     """Whether `node` converts between floating-point dtypes."""
     return node.target in _CASTS and is_float(node) and is_float(node.args[0])
+
+
+def widens(node: fx.Node) -> bool:
+    """Whether `node` is a cast to more bits that changes no value."""
+    if not is_cast(node):
+        return False
+    source, target = dtype_of(operand(node)), dtype_of(node)
+    return source.itemsize < target.itemsize and is_exact(source, target)
 
 
 def casts(graph: fx.Graph) -> list[fx.Node]:
@@ -113,7 +122,7 @@ def is_boundary(node: fx.Node) -> bool:
         return is_boundary(operand(node))
     if node.op != "call_function" or node.target in MATRIX_OPS:
         return True
-    return compat.is_library_call(node.target)
+    return compat.is_library_call(node.target) or bool(compat.functional_collective(node.target))
 
 
 def is_rounded(node: fx.Node) -> bool:

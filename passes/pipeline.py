@@ -8,15 +8,18 @@ import torch
 from torch import fx
 
 from fxcast.passes import compat
+from fxcast.passes.collectives import compress_collectives
 from fxcast.passes.decision import Decision
 from fxcast.passes.fold import fold
 from fxcast.passes.fuse import fuse
 from fxcast.passes.group import group
 from fxcast.passes.lower import mark_origins, tag_casts
+from fxcast.passes.narrow import narrow
 from fxcast.passes.pin import pin
 from fxcast.passes.product import product
 from fxcast.passes.reuse import reuse
 from fxcast.passes.simplify import simplify
+from fxcast.passes.transport import transport
 from fxcast.passes.widen import widen
 
 
@@ -37,6 +40,8 @@ class Settings:
     """The dtypes that the CPU has no matrix instructions for."""
     instruction_set: str = "avx2"
     why_no_reuse: str | None = None
+    wire: str | None = None
+    wire_min_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,8 +60,16 @@ def passes(settings: Settings) -> list[Pass]:
         # Before casts move, while they stand where eager has them.
         Pass("reuse", Level.JOINT, lambda graph: reuse(graph, settings.why_no_reuse)),
         Pass("simplify", Level.JOINT, simplify),
-        # Last before Inductor's joint passes, which would drop a rounding that the user wrote.
+        # Before Inductor's joint passes, which would drop a rounding that the user wrote.
         Pass("pin", Level.JOINT, pin),
+        # Before the split, while a choice by size can still add a guard.
+        Pass("narrow", Level.JOINT, narrow),
+        Pass(
+            "collectives",
+            Level.JOINT,
+            lambda graph: compress_collectives(graph, settings.wire, settings.wire_min_bytes),
+        ),
+        Pass("transport", Level.SPLIT, transport),
         # After the split, so that backward saves the narrow tensors.
         Pass("product", Level.SPLIT, lambda graph: product(graph, settings.emulated)),
         Pass("widen", Level.SPLIT, lambda graph: widen(graph, settings.emulated)),

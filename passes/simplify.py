@@ -65,7 +65,7 @@ def _collapse_chains(graph: fx.Graph) -> list[Decision]:
 
 def _skip_exact_step(cast: fx.Node) -> list[Decision]:
     step = operand(cast)
-    if not _widens(step):
+    if not nodes.widens(step):
         return []
     source = operand(step)
     # A fused intermediate may be more precise than its dtype, so the user's way back must round.
@@ -144,7 +144,9 @@ def _sink(movement: fx.Node) -> Decision | None:
     if movement.target not in _MOVEMENTS:
         return None
     wide = _moved(movement)
-    if not all(_widens(one) and len(one.users) == 1 and _can_cross(movement, one) for one in wide):
+    if not all(
+        nodes.widens(one) and len(one.users) == 1 and _can_cross(movement, one) for one in wide
+    ):
         return None
     sources = [operand(cast) for cast in wide]
     if len({dtype_of(source) for source in sources}) > 1:
@@ -185,13 +187,6 @@ def _is_restrided(node: fx.Node) -> bool:
         "as_strided" in str(user.target) or (nodes.is_view(user) and _is_restrided(user))
         for user in node.users
     )
-
-
-def _widens(node: fx.Node) -> bool:
-    if not nodes.is_cast(node):
-        return False
-    source, target = dtype_of(operand(node)), dtype_of(node)
-    return source.itemsize < target.itemsize and is_exact(source, target)
 
 
 def _moved(movement: fx.Node) -> list[fx.Node]:

@@ -1,0 +1,164 @@
+"""Compressed communication for FSDP2: reduce-scatter, all-gather, and HSDP's all-reduce."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from fxcast import compat
+from fxcast.codegen.codec import Codec
+from fxcast.distributed import algorithms
+from fxcast.distributed.algorithms import Feedback
+from fxcast.distributed.handle import Handle
+from fxcast.distributed.policy import Policy, factor_of
+from fxcast.distributed.transport import Work, finish, native, transport_for
+
+
+def compress_fsdp(
+    model: nn.Module, policy: Policy, error_feedback: bool, all_gather: bool
+) -> Handle:
+    units: dict[str, Any] = {
+        name.replace("_orig_mod.", "").removesuffix("_orig_mod"): module
+        for name, module in model.named_modules()
+        if isinstance(module, FSDPModule)
+    }
+    if not units:
+        raise TypeError(
+            f"cannot compress a {type(model).__name__}: wrap the model in DistributedDataParallel, "
+            "or shard it with fully_shard, and pass the result"
+        )
+    handle = Handle(policy, error_feedback, dist.get_rank(), dist.get_world_size())
+    layouts = {name: compat.sharding_of(module) for name, module in units.items()}
+    groups = {
+        group: sharding.device
+        for sharding in filter(None, layouts.values())
+        for group in filter(None, (sharding.shard_group, sharding.replica_group))
+    }
+    for group, device in groups.items():
+        handle.agree_with(group, device, adapter="FSDP2", all_gather=all_gather)
+
+    for name, sharding in layouts.items():
+        if sharding is None:
+            continue
+        shard = torch.empty(sharding.shard_size, device=sharding.device)
+        if sharding.shard_group is not None:
+            residual = None
+            if handle.error_feedback:
+                residual = shard.new_zeros(
+                    sharding.shard_group.size() * len(shard), dtype=torch.float32
+                )
+                handle.residuals[f"{name}/scattered"] = residual
+            units[name].set_custom_reduce_scatter(_ReduceScatter(handle, residual))
+            units[name].set_custom_all_gather(_AllGather(handle, all_gather))
+        if sharding.replica_group is not None:
+            feedback = None
+            if handle.error_feedback:
+                feedback = Feedback.zeros(shard, sharding.replica_group.size())
+                handle.residuals |= {
+                    f"{name}/sent": feedback.sent,
+                    f"{name}/summed": feedback.summed,
+                }
+            compat.replace_replica_group(
+                units[name], _Replicas(handle, sharding.replica_group, feedback)
+            )
+    return handle
+
+
+class _Collective:
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def count(self, values: Tensor, choice: Codec | str) -> None:
+        if isinstance(choice, str):
+            self.handle.ledger.count_skipped(values, choice)
+        else:
+            self.handle.ledger.count_compressed(values, choice, choice.row_bytes(len(values)))
+
+
+class _AllGather(_Collective):
+    def __init__(self, handle: Handle, enabled: bool) -> None:
+        super().__init__(handle)
+        self.enabled = enabled
+
+    def __call__(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: dist.ProcessGroup,
+        async_op: bool = False,
+    ) -> Any:
+        out, values = output_tensor, input_tensor
+        codec = self.handle.policy.choose(out.dtype, len(out), group.size())
+        codec = codec if self.enabled else "all_gather=True is not set"
+        self.count(values, codec)
+        if isinstance(codec, str):
+            return native("all_gather")(out, values, group=group, async_op=async_op)
+        transport = transport_for(group, out.device)
+        future = transport.submit(
+            lambda: algorithms.all_gather(transport, codec, out, values), [out, values]
+        )
+        return finish(future, async_op)
+
+
+class _ReduceScatter(_Collective):
+    def __init__(self, handle: Handle, residual: Tensor | None) -> None:
+        super().__init__(handle)
+        self.residual = residual
+
+    def __call__(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: dist.ProcessGroup,
+        op: Any,
+        async_op: bool = False,
+    ) -> Any:
+        out, values = output_tensor, input_tensor
+        codec = self.handle.policy.choose(values.dtype, len(values), group.size(), op)
+        self.count(values, codec)
+        if isinstance(codec, str):
+            return native("reduce_scatter")(out, values, op=op, group=group, async_op=async_op)
+        transport, factor = transport_for(group, out.device), factor_of(op, group.size()) or 1.0
+        # FSDP leaves out the parameters that got no gradient, and the rest then lie elsewhere.
+        fits = self.residual is not None and len(self.residual) == len(values)
+        residual = self.residual if fits else None
+
+        def job() -> None:
+            algorithms.reduce_scatter(transport, codec, out, values, factor, residual)
+
+        return finish(transport.submit(job, [out, values]), async_op)
+
+
+class _Replicas(_Collective):
+    """Stands in for HSDP's group of replicas, since FSDP has no hook that replaces its all-reduce."""
+
+    def __init__(self, handle: Handle, group: dist.ProcessGroup, feedback: Feedback | None) -> None:
+        super().__init__(handle)
+        self.group, self.feedback = group, feedback
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "group"), name)
+
+    def allreduce(self, tensors: list[Tensor], options: Any) -> Any:
+        (values,), ranks = tensors, self.group.size()
+        codec = self.handle.policy.choose(values.dtype, len(values), ranks, options.reduceOp)
+        self.count(values, codec)
+        if isinstance(codec, str):
+            return self.group.allreduce(tensors, options)
+        transport, factor = (
+            transport_for(self.group, values.device),
+            factor_of(options.reduceOp, ranks) or 1.0,
+        )
+        fits = self.feedback is not None and len(self.feedback.sent) == len(values)
+        gradients = [(values, self.feedback if fits else None)]
+        return Work(
+            transport.submit(
+                lambda: algorithms.all_reduce(transport, codec, gradients, factor), tensors
+            )
+        )

@@ -1,0 +1,67 @@
+"""Counts what collectives send, and samples what compression costs."""
+
+import math
+import threading
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxcast.codegen.codec import BLOCK, Codec
+
+_SAMPLE_EVERY = 64
+_SAMPLED_BLOCKS = 64
+
+
+class Ledger:
+    """One rank's figures. Bytes are those of the rank's own contribution to each collective."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.reset()
+
+    def reset(self) -> None:
+        self._totals: Counter[str] = Counter()
+        self._skipped: Counter[str] = Counter()
+
+    def count_skipped(self, values: Tensor, reason: str) -> None:
+        size = (values.coalesce().values() if values.is_sparse else values).nbytes
+        with self._lock:
+            self._totals.update(calls=1, bytes_before=size, bytes_after=size)
+            self._skipped[reason] += 1
+
+    def count_compressed(self, values: Tensor, codec: Codec, encoded_bytes: int) -> None:
+        """Call this while `values` still holds the input."""
+        is_due = self._totals["compressed_calls"] % _SAMPLE_EVERY == 0
+        error = _sample_error(values, codec) if is_due else math.nan
+        with self._lock:
+            self._totals.update(
+                calls=1, compressed_calls=1, bytes_before=values.nbytes, bytes_after=encoded_bytes
+            )
+            if math.isfinite(error):
+                self._totals.update({"samples": 1, "error": error})
+
+    def figures(self) -> dict[str, Any]:
+        with self._lock:
+            totals = self._totals
+            names = ("calls", "compressed_calls", "bytes_before", "bytes_after")
+            return {
+                **{name: totals[name] for name in names},
+                "sampled_error": totals["error"] / totals["samples"] if totals["samples"] else None,
+                "skipped": dict(self._skipped),
+            }
+
+
+def _sample_error(values: Tensor, codec: Codec) -> float:
+    """The relative L2 error of one encoding, on blocks spread over the flat `values`."""
+    count = len(values) // BLOCK
+    if count:
+        values = values[: count * BLOCK].view(count, BLOCK)[:: -(-count // _SAMPLED_BLOCKS)]
+    sample = values.detach().flatten().float()
+    if not len(sample):
+        return math.nan
+    message, decoded = codec.new_message(sample, 1, len(sample)), torch.empty_like(sample)
+    codec.encode(sample, message, len(sample))
+    codec.decode(message, len(sample), decoded)
+    return float((decoded.double() - sample).norm() / sample.double().norm())

@@ -1,0 +1,180 @@
+"""Collectives inside compiled graphs, on real ranks."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.distributed.tensor.placement_types import Replicate
+
+import fxcast
+import fxcast.distributed as fd
+from tests.eager import (
+    ONE_BF16_ROUNDING,
+    amp,
+    assert_same,
+    fxcast_compile,
+    outputs_and_gradients,
+    relative_error,
+)
+from tests.ranks import run_ranks
+
+FP8 = {"wire": "e4m3", "wire_min_bytes": 0}
+
+
+def every_collective(x):
+    group, ranks, rank = dist.group.WORLD, dist.get_world_size(), dist.get_rank()
+    uneven = functional.all_to_all_single(
+        x[: ranks * (rank + 1) - rank],
+        _splits(ranks, rank, False),
+        _splits(ranks, rank, True),
+        group,
+    )
+    return (
+        functional.all_reduce(x, "sum", group),
+        functional.all_gather_tensor(x, 1, group).half(),
+        functional.broadcast(x, 1, group),
+        *functional.all_reduce_coalesced([x * 2, x[1]], "sum", group),
+        *functional.all_gather_into_tensor_coalesced([x, x[1]], group),
+        functional.reduce_scatter_tensor(x, "sum", 0, group),
+        *functional.reduce_scatter_tensor_coalesced([x, x * 3], "sum", [0, 0], group),
+        uneven,
+    )
+
+
+def _splits(ranks, rank, sending):
+    """Rank r sends r + 1 rows to each peer, and one to itself."""
+    return [1 if peer == rank else (rank if sending else peer) + 1 for peer in range(ranks)]
+
+
+def own_input(rows):
+    return torch.randn(rows, 200, generator=torch.Generator().manual_seed(dist.get_rank()))
+
+
+def _run_every_collective():
+    compiled, errors = fxcast_compile(every_collective, fullgraph=True, dynamic=True, **FP8), []
+    with fxcast.explaining() as report:
+        for rows in (12, 24):
+            got, want = compiled(own_input(rows)), every_collective(own_input(rows))
+            errors += [
+                relative_error(ours, theirs + 0) for ours, theirs in zip(got, want, strict=True)
+            ]
+    return errors, got[:7], len(report.graphs)
+
+
+def test_every_collective_is_compressed_at_any_size():
+    results = run_ranks(3, _run_every_collective)
+    for errors, replicated, graphs in results:
+        assert 0.01 < min(errors) <= max(errors) <= 0.045
+        assert_same(replicated, results[0][1])
+        assert graphs == 1
+
+
+def _exact_rewrites():
+    def exact(x):
+        gathered = functional.all_gather_tensor(x, 1, dist.group.WORLD)
+        return gathered.to(torch.float8_e5m2), functional.broadcast(
+            x.half().float(), 1, dist.group.WORLD
+        )
+
+    x = own_input(4) * 1e4
+    with fxcast.explaining() as report:
+        assert_same(fxcast_compile(exact, fullgraph=True)(x), [y.clone() for y in exact(x)])
+    return [one.what for one in report.decisions() if "wire" in one.why or "fp8" in one.why]
+
+
+def test_moved_casts_change_no_bit_and_fp8_passes_gloo():
+    assert run_ranks(2, _exact_rewrites) == [["moved", "moved", "sent as bytes"]] * 2
+
+
+def _compile_differently():
+    def reduce(x):
+        return functional.all_reduce(x, "sum", dist.group.WORLD)
+
+    with pytest.raises(Exception, match="wire is None on rank 0 but 'e4m3' on rank 1"):
+        fxcast_compile(reduce, wire="e4m3" if dist.get_rank() else None)(torch.ones(9))
+
+    def eager_api(x):
+        y = x * 2
+        fd.all_reduce(y, **FP8)
+        return y + 1
+
+    return fxcast_compile(eager_api)(torch.ones(3)).tolist()
+
+
+def test_ranks_that_compile_differently_are_told_and_the_eager_api_is_left_alone():
+    assert run_ranks(2, _compile_differently) == [[5, 5, 5]] * 2
+
+
+class Block(nn.Module):
+    def __init__(self, width=64):
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.attention = Attention(width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        x = x + self.attention(self.norm1(x))
+        return x + self.down(F.gelu(self.up(self.norm2(x))))
+
+
+class Attention(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.q, self.k, self.v, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
+
+    def forward(self, x):
+        heads = (one(x).unflatten(-1, (-1, 16)).transpose(1, 2) for one in (self.q, self.k, self.v))
+        y = F.scaled_dot_product_attention(*heads, is_causal=True)
+        return self.out(y.transpose(1, 2).flatten(2))
+
+
+def _tensor_parallel(sequence_parallel):
+    between = Shard(1) if sequence_parallel else Replicate()
+    plan = {f"attention.{name}": ColwiseParallel() for name in "qkv"} | {
+        "attention": PrepareModuleInput(input_layouts=between, desired_input_layouts=Replicate()),
+        "attention.out": RowwiseParallel(output_layouts=between),
+        "up": ColwiseParallel(input_layouts=between),
+        "down": RowwiseParallel(output_layouts=between),
+    }
+    if sequence_parallel:
+        plan |= {"norm1": SequenceParallel(), "norm2": SequenceParallel()}
+    block = parallelize_module(Block(), init_device_mesh("cpu", (2,)), plan)
+    x = torch.randn(2, 16, 64)
+    x = (x.chunk(2, 1)[dist.get_rank()] if sequence_parallel else x).requires_grad_()
+
+    def results(call):
+        found = outputs_and_gradients(call, [x], amp, list(block.parameters()))
+        return copy.deepcopy(
+            [(y.full_tensor() if isinstance(y, DTensor) else y).detach() + 0 for y in found]
+        )
+
+    want = results(block)
+    with fxcast.explaining() as exact:
+        assert_same(results(fxcast_compile(block, fullgraph=True)), want, 2 * ONE_BF16_ROUNDING)
+    with fxcast.explaining() as lossy:
+        got = results(fxcast_compile(block, fullgraph=True, **FP8))
+    assert_same(got, want, 0.08)
+    assert relative_error(got[1], want[1]) > 0.002
+    narrowed = sum("narrower wire" in one.why for one in exact.decisions())
+    return narrowed, [one.what for one in lossy.decisions() if "compressed" in one.what]
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_a_tensor_parallel_transformer_block(sequence_parallel):
+    for narrowed, verdicts in run_ranks(2, _tensor_parallel, sequence_parallel):
+        assert narrowed >= 2 * sequence_parallel
+        assert set(verdicts) == {"compressed"}
+        assert len(verdicts) >= (8 if sequence_parallel else 4)

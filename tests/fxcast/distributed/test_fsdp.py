@@ -1,0 +1,110 @@
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import fxcast.distributed as fd
+from tests.eager import BF16, relative_error
+from tests.ranks import run_ranks
+
+
+def sharded(mesh_shape=None, compiled=False, **options):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(61, 61), nn.Tanh()) for _ in range(2)))
+    names = ("replicas", "shards") if mesh_shape else None
+    mesh = init_device_mesh("cpu", mesh_shape or (dist.get_world_size(),), mesh_dim_names=names)
+    for block in model:
+        if compiled:
+            block.compile(backend="fxcast")
+        fully_shard(block, mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
+
+
+def step(model, number=0):
+    """The output, and the whole gradient."""
+    generator = torch.Generator().manual_seed(100 * number + dist.get_rank())
+    model.zero_grad()
+    y = model(torch.randn(8, 61, generator=generator))
+    y.float().square().mean().backward()
+    return y, torch.cat([one.grad.full_tensor().flatten() for one in model.parameters()])
+
+
+def _compare(sharding, compression):
+    plain, model = sharded(**sharding), sharded(**sharding)
+    handle = fd.compress(model, wire="e4m3", wire_min_bytes=0, **compression)
+    want = step(plain)
+    steps = [step(model) for _ in range(30)]
+    mean = sum(gradient for _, gradient in steps) / len(steps)
+    errors = [*map(relative_error, steps[0], want), relative_error(mean, want[1])]
+    return errors, steps[0][1], handle.stats()["per_rank"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "sharding"),
+    [(2, {"compiled": True}), (3, {"mp_policy": MixedPrecisionPolicy(param_dtype=BF16)})],
+)
+def test_gradients_are_compressed_and_weights_are_not(ranks, sharding):
+    for (forward, gradient, _), _, stats in run_ranks(ranks, _compare, sharding, {}):
+        assert forward == 0
+        assert 0.01 < gradient <= 0.04
+        assert stats["compressed_calls"] == 2 * 30
+        assert list(stats["skipped"]) == ["all_gather=True is not set"]
+
+
+def test_the_all_gather_has_its_own_switch():
+    for (forward, gradient, _), _, stats in run_ranks(2, _compare, {}, {"all_gather": True}):
+        assert 0.01 < forward <= 0.05
+        assert gradient <= 0.1
+        assert stats["skipped"] == {}
+        assert stats["bytes_after"] < 0.28 * stats["bytes_before"]
+
+
+def test_hsdp_compresses_its_all_reduce_and_feedback_removes_the_bias():
+    results = run_ranks(4, _compare, {"mesh_shape": (2, 2)}, {"error_feedback": True})
+    for (_, error, error_of_mean), gradient, stats in results:
+        assert error_of_mean <= 0.005 < error <= 0.05
+        assert stats["compressed_calls"] == 2 * 2 * 30
+        assert torch.equal(gradient, results[0][1])
+
+
+def _resume(folder):
+    def train(model, numbers):
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        for number in numbers:
+            gradient = step(model, number)[1]
+            optimizer.step()
+        return gradient
+
+    model, resumed = sharded(), sharded()
+    handle, fresh = (
+        fd.compress(one, error_feedback=True, wire_min_bytes=0) for one in (model, resumed)
+    )
+    train(model, range(2))
+    dcp.save({"compression": handle}, checkpoint_id=folder)
+    resumed.load_state_dict(copy.deepcopy(model.state_dict()))
+    dcp.load({"compression": fresh}, checkpoint_id=folder)
+    return torch.equal(train(model, range(2, 4)), train(resumed, range(2, 4)))
+
+
+def test_a_resumed_run_matches_bit_for_bit(tmp_path):
+    assert run_ranks(2, _resume, tmp_path) == [True, True]
+
+
+def _overflow_on_one_rank():
+    model = sharded()
+    fd.compress(model, wire_min_bytes=0)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1), torch.amp.GradScaler("cpu", 64)
+    x = torch.ones(2, 61)
+    scaler.scale(model(x)[0, 0] * (torch.inf if dist.get_rank() else 1)).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    return scaler.get_scale()
+
+
+def test_grad_scaler_skips_a_step_on_every_rank():
+    assert run_ranks(2, _overflow_on_one_rank) == [32, 32]
