@@ -92,8 +92,9 @@ def main() -> None:
                 share = one["bytes"] / row["fp32"]["bytes"]
                 mean = one.get("error of the mean")
                 print(
-                    f"{kib:>6} KiB  {name:12}{one['ms']:9.2f} ±{one['spread'] / 2:<5.0%}{share:7.3f}"
-                    f"{one['error']:9.4f}" + (f"  (mean of 50 steps: {mean:.4f})" if mean else "")
+                    f"{kib:>6} KiB  {name:12}{one['ms']:9.2f} ±{one['spread'] / 2:<5.0%}"
+                    f"{share:7.3f}{one['error']:9.4f}"
+                    + (f"  (mean of 50 steps: {mean:.4f})" if mean else "")
                 )
     arguments.output.mkdir(parents=True, exist_ok=True)
     record = {"machine": describe_machine("cpu"), "ranks": arguments.ranks, "links": results}

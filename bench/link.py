@@ -15,7 +15,7 @@ LINKS = {"loopback": None, "2 Gbit/s": "2gbit"}
 
 
 def run_on(link: str, module: str, ranks: int, **arguments: object) -> object:
-    """What rank 0 of `python -m module` passes to `serve`. Needs Linux, `unshare`, `ip` and `tc`."""
+    """What `module` returns on rank 0, through `serve`. Needs `unshare`, `ip` and `tc`."""
     setup = "ip link set lo up"
     if rate := LINKS[link]:
         setup += f" && tc qdisc replace dev lo root tbf rate {rate} burst 1mb latency 200ms"

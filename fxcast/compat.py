@@ -119,7 +119,7 @@ class _Hook(CustomGraphPass):
 
 
 def _keeping_round_trips() -> contextlib.AbstractContextManager[object]:
-    """Before 2.14, the C++ backend skips every round trip through 16 bits, even when told not to."""
+    """Before 2.14, the C++ backend skips round trips through 16 bits, even when told not to."""
     if torch.__version__ >= "2.14":
         return contextlib.nullcontext()
     from torch._inductor.codegen.cpp import CppKernel

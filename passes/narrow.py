@@ -88,7 +88,7 @@ def _cast_after(transfer: Transfer) -> tuple[Decision, fx.Node] | None:
 
 
 def _downstream(wait: fx.Node) -> tuple[list[fx.Node], list[fx.Node]]:
-    """The rearrangements of `wait` and the casts that end them, or nothing if any ends otherwise."""
+    """The rearrangements of `wait` and the casts that end them, if all end in casts."""
     steps: dict[fx.Node, None] = {}
     casts, pending = [], [wait]
     while pending:

@@ -136,7 +136,7 @@ class _ReduceScatter(_Collective):
 
 
 class _Replicas(_Collective):
-    """Stands in for HSDP's group of replicas, since FSDP has no hook that replaces its all-reduce."""
+    """Stands in for HSDP's group of replicas, since no hook replaces its all-reduce."""
 
     def __init__(self, handle: Handle, group: dist.ProcessGroup, feedback: Feedback | None) -> None:
         super().__init__(handle)

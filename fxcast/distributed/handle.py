@@ -63,7 +63,7 @@ class Handle:
             residual.copy_(saved[name])
 
     def agree_with(self, group: dist.ProcessGroup, device: torch.device, **terms: object) -> None:
-        """Checks once that the ranks of `group` are set up alike, so that no later call needs to."""
+        """Checks once that the ranks of `group` are set up alike, for all later calls."""
         terms |= {**asdict(self.policy), "error_feedback": self.error_feedback}
         transport = transport_for(group, device)
         transport.submit(lambda: agree(transport, terms), []).wait()
