@@ -1,6 +1,7 @@
 """Compile time from empty caches, and peak memory: python -m bench.cold [WORKLOAD ...]"""
 
 import argparse
+import contextlib
 import json
 import os
 import re
@@ -8,12 +9,24 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from bench.contenders import CONTENDERS
+import fxcast
+from bench.contenders import CONTENDERS, Contender
 from bench.workloads import WORKLOADS
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    with fxcast.explaining() as report:
+        yield
+    str(report)
+
+
+_CONTENDERS = CONTENDERS | {"explained": Contender("fxcast", setting=_explained)}
 
 
 def cold_start(workload: str, contender: str, device: str) -> dict[str, float]:
@@ -26,7 +39,7 @@ def cold_start(workload: str, contender: str, device: str) -> dict[str, float]:
 
 
 def _measure_here(workload: str, contender: str, device: str) -> dict[str, float]:
-    step = CONTENDERS[contender].stepper(WORKLOADS[workload](device), device)
+    step = _CONTENDERS[contender].stepper(WORKLOADS[workload](device), device)
     seconds = []
     for _ in range(2):
         start = time.perf_counter()
@@ -44,7 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", choices=[[], *WORKLOADS], metavar="WORKLOAD")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--here", choices=CONTENDERS, help=argparse.SUPPRESS)
+    parser.add_argument("--here", choices=_CONTENDERS, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.here:
         print(json.dumps(_measure_here(*arguments.workloads, arguments.here, arguments.device)))

@@ -1,6 +1,5 @@
 """The `torch.compile` backend: our passes, hooked into Inductor."""
 
-import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -13,13 +12,12 @@ from torch import fx
 from fxcast import codegen, compat, passes
 from fxcast.codegen.cpu import instruction_set
 from fxcast.options import Options
-from fxcast.passes import pipeline
 from fxcast.passes.fold import keeps_weight_casts, state_after
 from fxcast.passes.pipeline import Level, Settings
 from fxcast.passes.precision import ThreadState
 from fxcast.passes.transfer import groups_of
 from fxcast.passes.widen import emulated_dtypes
-from fxcast.record import start_record
+from fxcast.record import recorded, run_passes
 
 # Inductor's patterns merge ops, such as a product and an addition, and so merge their roundings.
 _STRICT = {"emulate_precision_casts": True, "pattern_matcher": False}
@@ -36,18 +34,11 @@ def compile_graph(
     chosen = Options.parse(mode, options)
     settings = _settings(module.graph, chosen)
     _check_peers(module.graph, settings)
-    record = start_record()
-
-    def run(level: Level, phase: str, graph: fx.Graph) -> None:
-        if record:
-            record.add(phase, "input", graph, [])
-        for name, decisions in pipeline.run(graph, level, settings):
-            if record:
-                record.add(phase, name, graph, decisions)
-
     before, after = ThreadState.current(), state_after(module.graph)
-    run(Level.DYNAMO, "dynamo", module.graph)
-    with compat.running_every_pass() if record else contextlib.nullcontext():
+
+    with recorded(module, chosen.dump_dir) as record:
+        run = functools.partial(run_passes, settings, record)
+        run(Level.DYNAMO, "dynamo", module.graph)
         compiled = compat.compile_with_inductor(
             module,
             example_inputs,
@@ -55,7 +46,8 @@ def compile_graph(
             # Older releases of torch leave the ambient dtype out of their own key.
             cache_key=f"{_source_digest()} {settings} {before.precision}",
             on_joint=functools.partial(run, Level.JOINT, "joint"),
-            on_split=lambda graph, back: run(Level.SPLIT, "backward" if back else "forward", graph),
+            on_split=functools.partial(run, Level.SPLIT),
+            on_code=record.add_inductor_code if record else lambda phase, code: None,
         )
     return compiled if after == before else _leaving(after, after.depth - before.depth, compiled)
 

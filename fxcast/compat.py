@@ -1,22 +1,16 @@
-"""The private torch APIs that this layer uses, and nothing else."""
+"""The private torch APIs that the backend uses, and nothing else."""
 
 import contextlib
-import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
-from torch import fx, nn
+from torch import fx
 from torch._functorch import config as aot_config
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
-
-if TYPE_CHECKING:
-    from torch._C._distributed_c10d import GradBucket as GradBucket
-else:
-    GradBucket = getattr(torch.distributed, "GradBucket", None)
 
 
 def inductor_option_names() -> list[str]:
@@ -41,62 +35,13 @@ def uses_cuda_graphs(patches: Mapping[str, Any]) -> bool:
     return bool(patches.get("triton.cudagraphs", inductor_config.triton.cudagraphs))
 
 
+def is_restart(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
+
+
 def reset_cuda_graphs() -> None:
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()
-
-
-def uncompiled(model: nn.Module) -> nn.Module:
-    """The module that `torch.compile` was given."""
-    inner: nn.Module = getattr(model, "_modules", {}).get("_orig_mod", model)
-    return inner
-
-
-def require_bucket_hooks(ddp: nn.Module) -> None:
-    if getattr(ddp, "_use_python_reducer", False):
-        raise ValueError(
-            "DDP's Python reducer has no buckets to compress; set "
-            "torch._dynamo.config.optimize_ddp back to its default before wrapping the model"
-        )
-
-
-def averages_over_active_ranks(ddp: Any) -> bool:
-    """Whether the model is under `join(divide_by_initial_world_size=False)`."""
-    return ddp._join_config.enable and not getattr(ddp, "_divide_by_initial_world_size", True)
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-class Sharding(NamedTuple):
-    """How FSDP2 holds the parameters of one module."""
-
-    shard_group: "torch.distributed.ProcessGroup | None"
-    replica_group: "torch.distributed.ProcessGroup | None"
-    shard_size: int
-    """The elements of this rank's shard of the gradients."""
-    device: torch.device
-
-
-def sharding_of(module: Any) -> Sharding | None:
-    """None if all the module's parameters belong to inner FSDP modules."""
-    unit = module._get_fsdp_state()._fsdp_param_group
-    if unit is None:
-        return None
-    trained = [one for one in unit.fsdp_params if one.sharded_param.requires_grad]
-    return Sharding(
-        getattr(unit.mesh_info, "shard_process_group", None),
-        getattr(unit.mesh_info, "replicate_process_group", None),
-        sum(one.padded_sharded_param_size.numel() for one in trained),
-        unit.device,
-    )
-
-
-def replace_replica_group(module: Any, stand_in: object) -> None:
-    unit = module._get_fsdp_state()._fsdp_param_group
-    unit.mesh_info = copy.copy(unit.mesh_info)
-    unit.mesh_info.replicate_process_group = stand_in
 
 
 class _Hook(CustomGraphPass):
@@ -134,25 +79,28 @@ def compile_with_inductor(
     *,
     cache_key: str,
     on_joint: Callable[[fx.Graph], None],
-    on_split: Callable[[fx.Graph, bool], None],
+    on_split: Callable[[str, fx.Graph], None],
+    on_code: Callable[[str, str], None],
 ) -> Callable[..., Any]:
-    """Compile `module`, calling back with the joint graph and with each `(graph, is_backward)`.
+    """Compile `module`, calling back with the joint graph, and with each phase's graph and code.
 
     The callbacks are custom passes, because only those enter the key of Inductor's caches.
     """
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    is_backward = False
+    phase = "forward"
 
     def inner_compile(*args: Any, **kwargs: Any) -> Any:
-        nonlocal is_backward
-        is_backward = kwargs.get("is_backward", False)
+        nonlocal phase
+        phase = "backward" if kwargs.get("is_backward") else "forward"
         with _keeping_round_trips():
-            return compile_fx_inner(*args, **kwargs)
+            compiled = compile_fx_inner(*args, **kwargs)
+        on_code(phase, getattr(compiled, "source_code", ""))
+        return compiled
 
     hooks: dict[str, Callable[[fx.Graph], None]] = {
         "joint_custom_pre_pass": on_joint,
-        "post_grad_custom_post_pass": lambda graph: on_split(graph, is_backward),
+        "post_grad_custom_post_pass": lambda graph: on_split(phase, graph),
     }
     patches = dict(patches)
     for name, run in hooks.items():

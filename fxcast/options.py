@@ -1,6 +1,7 @@
 """The options of `torch.compile(..., backend="fxcast", options=...)`."""
 
 import difflib
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -20,11 +21,16 @@ class Options:
     wire: str | None = None
     wire_min_bytes: int = DEFAULT_MIN_BYTES
     disable: Collection[str] = ()
+    dump_dir: str | os.PathLike[str] | None = None
     inductor: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_choice("numerics", self.numerics, NUMERICS)
         check_wire(self.wire, self.wire_min_bytes)
+        if not isinstance(self.dump_dir, str | os.PathLike | None):
+            raise ValueError(
+                f"fxcast: 'dump_dir' takes the path of a folder, not {self.dump_dir!r}"
+            )
         if not isinstance(self.disable, list | tuple | set | frozenset):
             raise ValueError(
                 f"fxcast: 'disable' takes a list of pass names, not {self.disable!r}; "
@@ -39,6 +45,7 @@ class Options:
         own = [each.name for each in fields(cls) if each.name != "inductor"]
         given = dict(options or {})
         ours = {key: given.pop(key) for key in own if key in given}
+        ours.setdefault("dump_dir", os.environ.get("FXCAST_DUMP_DIR") or None)
         inductor_keys = compat.inductor_option_names() if given else []
         for key in given:
             if str(key).replace("-", "_") not in inductor_keys:

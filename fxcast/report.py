@@ -1,7 +1,6 @@
-"""`fxcast.explain`: what the passes did to a function's graphs, read from their decisions."""
+"""`fxcast.explain`: what the passes did to a function's graphs."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,20 +8,16 @@ from typing import Any
 import torch
 
 from fxcast import compat
-from fxcast.passes.decision import Decision, TracedCast
+from fxcast.debug import explanation
+from fxcast.debug.summary import VERSION, summarize
+from fxcast.debug.text import plain_text
+from fxcast.passes.decision import Decision
 from fxcast.record import GraphRecord, recording
-
-_FATES = {
-    "removed": "removed",
-    "shared": "removed",
-    "fused": "in fxcast kernels",
-    "left to Inductor": "left to Inductor",
-}
 
 
 @dataclass(frozen=True)
 class Report:
-    """The records of the graphs of one call."""
+    """The graphs that were compiled. `str` gives what `fxcast explain` prints."""
 
     graphs: list[GraphRecord]
 
@@ -31,24 +26,17 @@ class Report:
 
     def cast_counts(self) -> dict[str, int]:
         """How many casts eager runs as ops of their own, and what became of them."""
-        fates: dict[TracedCast, str] = {}
-        for decision in self.decisions():
-            if decision.cast and decision.cast.reason != "internal":
-                known = fates.get(decision.cast, "removed")
-                fates[decision.cast] = _FATES.get(decision.what, known)
-        counts = Counter(fates.values())
-        return {"traced": len(fates), **{fate: counts[fate] for fate in _FATES.values()}}
+        return explanation.cast_counts(self._run())
 
     def to_dict(self) -> dict[str, Any]:
-        fields = ("node", "source", "module", "what", "why")
-        decisions = [{name: getattr(one, name) for name in fields} for one in self.decisions()]
-        return {"version": 1, "casts": self.cast_counts(), "decisions": decisions}
+        """What `fxcast explain --json` prints."""
+        return explanation.as_data(self._run())
 
     def __str__(self) -> str:
-        counts = ", ".join(f"{count} {fate}" for fate, count in self.cast_counts().items())
-        tally = Counter((one.source, one.what, one.why) for one in self.decisions())
-        lines = [f"{source}: {what} ({n}): {why}" for (source, what, why), n in tally.items()]
-        return "\n".join([f"Graphs: {len(self.graphs)}. Casts: {counts}.", *lines])
+        return plain_text(explanation.as_text(self._run()))
+
+    def _run(self) -> dict[str, Any]:
+        return {"version": VERSION, "graphs": [summarize(graph) for graph in self.graphs]}
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

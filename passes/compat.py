@@ -73,7 +73,7 @@ def process_group(argument: Any) -> "torch.distributed.ProcessGroup":
     if isinstance(argument, fx.Node):
         argument = argument.meta.get("val", argument.meta.get("example_value"))
     if isinstance(argument, str):
-        return torch.distributed.distributed_c10d._resolve_process_group(argument)  # type: ignore[attr-defined]
+        return torch.distributed.distributed_c10d._resolve_process_group(argument)  # type: ignore[attr-defined, arg-type]
     return real_object(argument)  # type: ignore[no-any-return]
 
 

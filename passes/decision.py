@@ -16,6 +16,17 @@ class TracedCast:
     backward: bool
     bytes: int
     """Read plus written, at the sizes of the first call."""
+    undoes_users_cast: bool
+    """Whether it goes straight back to the dtype that a cast of the user's came from."""
+
+
+@dataclass(frozen=True)
+class Region:
+    """An autocast region as it was written."""
+
+    precision: str
+    around: str
+    """The precision outside it."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,7 @@ class Decision:
     what: str
     why: str
     cast: TracedCast | None = None
+    region: Region | None = None
 
     def __str__(self) -> str:
         return f"{self.node}: {self.what}: {self.why}"

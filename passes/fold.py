@@ -26,7 +26,8 @@ import torch
 from torch import fx
 
 from fxcast.passes import compat
-from fxcast.passes.decision import Decision, decide
+from fxcast.passes.decision import Decision, Region
+from fxcast.passes.origin import frames_in, origin_of, regions_around
 from fxcast.passes.precision import OFF, Precision, ThreadState, preserving_autocast, region_depth
 
 # What `autocast.__enter__` and `__exit__` call, where Dynamo has traced into them.
@@ -88,15 +89,15 @@ def _replay(graph: fx.Graph) -> _Replay:
     """Run only the switches, so that torch itself says what each of them does."""
     replay, state = _Replay(), ThreadState.current()
     results: dict[fx.Node, Any] = {}
-    entered: dict[fx.Node, tuple[Precision, int]] = {}
+    entered: dict[fx.Node, tuple[Precision, list[fx.Node]]] = {}
     for node in graph.nodes:
         if node.target in (compat.enter_region, compat.exit_region, *_SETTERS):
             if node.target is compat.enter_region:
-                entered[node] = (state.precision, len(replay.states))
+                entered[node] = (state.precision, [])
             elif node.target is compat.exit_region:
-                outer, calls_before = entered[node.args[0]]
-                calls = len(replay.states) - calls_before
-                replay.decisions.append(_describe(node.args[0], outer, state.precision, calls))
+                around, inside = entered.pop(node.args[0])
+                region = Region(str(state.precision), str(around))
+                replay.decisions.append(_describe(node.args[0], region, inside, len(entered)))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Dynamo has shown them already
                 results[node] = node.target(*fx.map_arg(node.args, results.__getitem__))
@@ -104,15 +105,24 @@ def _replay(graph: fx.Graph) -> _Replay:
             state = ThreadState.current()
         elif node.op.startswith("call_"):
             replay.states[node] = state
+            for _, inside in reversed(entered.values()):
+                if inside:
+                    break
+                inside.append(node)
     return replay
 
 
-def _describe(region: fx.Node, outer: Precision, inner: Precision, calls: int) -> Decision:
-    if not calls:
-        return decide(region, "dropped region", "it is empty")
-    if inner == outer:
-        return decide(region, "dropped region", f"it repeats the state around it ({outer})")
-    return decide(region, "folded region", f"{inner} wins over {outer}")
+def _describe(enter: fx.Node, region: Region, first_call: list[fx.Node], depth: int) -> Decision:
+    if not first_call:
+        return Decision(enter.name, "", "", "dropped region", "it is empty", region=region)
+    if region.precision == region.around:
+        what, why = "dropped region", f"it repeats the state around it ({region.around})"
+    else:
+        what, why = "folded region", f"{region.precision} wins over {region.around}"
+    origin = origin_of(first_call[0])
+    lines = regions_around(frames_in(first_call[0].stack_trace or ""))
+    source = lines[depth] if depth < len(lines) else origin.source
+    return Decision(enter.name, source, origin.module, what, why, region=region)
 
 
 def _subgraphs(node: fx.Node, state: ThreadState) -> Iterator[tuple[fx.Graph, ThreadState]]:

@@ -37,7 +37,7 @@ _SMALLEST_REUSED_ON_A_GPU = 1 << 24
 _FUSES_WITH_READER = "it fuses with the op that reads it"
 
 
-def fuse(graph: fx.Graph, instruction_set: str) -> list[Decision]:
+def fuse(graph: fx.Graph, instruction_set: str, is_preview: bool = False) -> list[Decision]:
     objections: dict[fx.Node, str] = {}
     siblings: dict[Hashable, list[Chain]] = defaultdict(list)
     taken: set[fx.Node] = set()
@@ -47,7 +47,10 @@ def fuse(graph: fx.Graph, instruction_set: str) -> list[Decision]:
         if not is_stored and (node in taken or not _is_worth_a_split(node, instruction_set)):
             continue
         chain = chain_ending_in(node)
-        if objection := _objection(chain, instruction_set):
+        objection = _objection(chain, instruction_set)
+        if not objection and not is_preview:
+            objection = launch.unsupported(_kernel([chain]), value(node).device)
+        if objection:
             objections.update(dict.fromkeys(chain.casts, objection))
         else:
             siblings[(*chain.inputs, _is_reusable(chain))].insert(0, chain)
@@ -97,7 +100,7 @@ def _objection(chain: Chain, instruction_set: str) -> str | None:
             value(chain.root).numel() < _SMALLEST_TO_SPLIT
         ):
             return "it is small, and Inductor's kernel has the cheaper call"
-    return launch.unsupported(_kernel([chain]), value(chain.root).device)
+    return None
 
 
 def _is_worth_a_call_on_a_gpu(chain: Chain) -> bool:

@@ -1,14 +1,18 @@
 """A graph as short, deterministic text, with each value's dtype and shape."""
 
 import operator
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
 from fxcast.passes import compat
-from fxcast.passes.origin import call_name
+from fxcast.passes.origin import call_name, origin_of
 from fxcast.passes.precision import dtype_name
+
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 _NAMES: dict[Any, str] = {
     compat.CONVERT: "cast",
@@ -21,11 +25,24 @@ def listing(graph: fx.Graph) -> str:
     """One line for each node, then each subgraph. Values are numbered in order of appearance."""
     names = {node: f"%{number}" for number, node in enumerate(graph.nodes)}
     lines = [node_line(node, names) for node in graph.nodes]
+    for name, subgraph in subgraphs(graph):
+        lines += [f"{name}:", *(f"  {line}" for line in listing(subgraph).split("\n"))]
+    return "\n".join(lines)
+
+
+def places(graph: fx.Graph) -> list[tuple[str, str]]:
+    """The source line and the module of each line of the listing."""
+    found = [(origin.source, origin.module) for origin in map(origin_of, graph.nodes)]
+    for _, subgraph in subgraphs(graph):
+        found += [("", ""), *places(subgraph)]
+    return found
+
+
+def subgraphs(graph: fx.Graph) -> Iterator[tuple[str, fx.Graph]]:
     for node in graph.find_nodes(op="get_attr"):
         module = getattr(graph.owning_module, node.target, None)
         if isinstance(module, fx.GraphModule):
-            lines += [f"{node.target}:", *(f"  {one}" for one in listing(module.graph).split("\n"))]
-    return "\n".join(lines)
+            yield node.target, module.graph
 
 
 def node_line(node: fx.Node, names: dict[fx.Node, str]) -> str:
@@ -60,4 +77,6 @@ def _text(argument: object, names: dict[fx.Node, str]) -> str:
     if isinstance(argument, slice):
         ends = (argument.start, argument.stop, argument.step)
         return ":".join("" if end is None else _text(end, names) for end in ends)
-    return dtype_name(argument) if isinstance(argument, torch.dtype) else repr(argument)
+    if isinstance(argument, torch.dtype):
+        return dtype_name(argument)
+    return _ADDRESS.sub("", " ".join(repr(argument).split()))

@@ -60,9 +60,8 @@ def tag_casts(graph: fx.Graph) -> list[Decision]:
     for cast in nodes.casts(graph):
         tag(cast, _find_reason(cast))
         moved = nodes.byte_size(nodes.operand(cast)) + nodes.byte_size(cast)
-        traced = TracedCast(
-            nodes.cast_name(cast), reason_of(cast).value, nodes.is_backward(cast), moved
-        )
+        facts = (nodes.is_backward(cast), moved, _undoes_users_cast(cast))
+        traced = TracedCast(nodes.cast_name(cast), reason_of(cast).value, *facts)
         cast.meta["fxcast_cast"] = traced
         decisions.append(decide(cast, f"{traced.reason} cast {traced.conversion}", _explain(cast)))
     return decisions
@@ -87,6 +86,15 @@ def _find_reason(cast: fx.Node) -> Reason:
         return Reason.USER
     autocast_is_on = nodes.value(cast).device.type in origin.precision
     return Reason.AUTOCAST if autocast_is_on else Reason.INTERNAL
+
+
+def _undoes_users_cast(cast: fx.Node) -> bool:
+    first = nodes.operand(cast)
+    return (
+        nodes.is_cast(first)
+        and reason_of(first) is Reason.USER
+        and nodes.dtype_of(nodes.operand(first)) == nodes.dtype_of(cast)
+    )
 
 
 def _explain(cast: fx.Node) -> str:

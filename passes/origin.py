@@ -1,11 +1,18 @@
 """Where in the user's program a node comes from."""
 
+import ast
+import functools
+import linecache
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+
+Frame = tuple[str, int]
+"""A file and a line."""
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 _MODULE_STEP = re.compile(r"(?:\._modules)?\[['\"]?(.*?)['\"]?\]")
@@ -21,6 +28,8 @@ class Origin(NamedTuple):
     """The path of the innermost module, as `named_modules` gives it."""
     call: str = ""
     """The name of the function or method."""
+    node: str = ""
+    """The call's name in Dynamo's graph."""
     precision: str = "off"
     """The autocast state that it runs under."""
     may_cast: bool = True
@@ -30,7 +39,7 @@ class Origin(NamedTuple):
 def origin_of(node: fx.Node) -> Origin:
     """The call that `node` is, or was traced from, or is the gradient of."""
     marked: Origin | None = node.meta.get("custom", {}).get("fxcast")
-    return marked or Origin(_source_line(node), _module_path(node), call_name(node))
+    return marked or Origin(*place_in(node.meta), call_name(node), node.name)
 
 
 def mark(node: fx.Node, origin: Origin) -> None:
@@ -38,22 +47,61 @@ def mark(node: fx.Node, origin: Origin) -> None:
     node.meta["custom"] = {**node.meta.get("custom", {}), "fxcast": origin}
 
 
-def _source_line(node: fx.Node) -> str:
-    """The innermost frame outside torch: users want their `self.fc(x)`, not `F.linear`."""
-    frames = _FRAME.findall(node.stack_trace or "")
-    frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
-    return ":".join(frames[-1]) if frames else ""
-
-
-def _module_path(node: fx.Node) -> str:
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    if not stack:
-        return ""
-    expression, _ = list(stack.values())[-1]  # such as L['self']._modules['fc']
-    steps = _MODULE_STEP.sub(r".\1", expression).split(".")[1:]
-    return ".".join(steps[1:] if steps[:1] in (["self"], ["fn"]) else steps)
+def place_in(meta: Mapping[str, Any]) -> tuple[str, str]:
+    """The source line and the module that a node's metadata names."""
+    modules = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack") or {}
+    expression = list(modules.values())[-1][0] if modules else ""
+    return source_line(frames_in(meta.get("stack_trace") or "")), _module_path(expression)
 
 
 def call_name(node: fx.Node) -> str:
     """The name of the function, method or op that `node` calls, with no overload."""
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def frames_in(stack_trace: str) -> tuple[Frame, ...]:
+    """The frames outside torch, outermost first: users want `self.fc(x)`, not `F.linear`."""
+    frames = _FRAME.findall(stack_trace)
+    return tuple((file, int(line)) for file, line in frames if not is_torch(file))
+
+
+def is_torch(file: str) -> bool:
+    return file.startswith(_TORCH)
+
+
+def source_line(frames: tuple[Frame, ...]) -> str:
+    return "{}:{}".format(*frames[-1]) if frames else ""
+
+
+def regions_around(frames: Iterable[Frame]) -> list[str]:
+    """The `with autocast` lines around `frames`, outermost first. Dynamo does not record them."""
+    return [
+        f"{file}:{first}"
+        for file, line in frames
+        for first, last in _regions_in(file)
+        if first < line <= last
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def _regions_in(file: str) -> list[tuple[int, int]]:
+    text = "".join(linecache.getlines(file))
+    try:
+        tree = ast.parse(text if re.search(r"autocast|\bamp\(", text) else "")
+    except (SyntaxError, ValueError):
+        return []
+    return sorted(
+        (statement.lineno, statement.end_lineno or statement.lineno)
+        for statement in ast.walk(tree)
+        if isinstance(statement, ast.With)
+        for item in statement.items
+        if re.search(r"autocast|\bamp\(", ast.unparse(item.context_expr))
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _module_path(expression: str) -> str:
+    """From an expression such as `L['self']._modules['fc']`."""
+    steps = _MODULE_STEP.sub(r".\1", expression).split(".")[1:]
+    return ".".join(steps[1:] if steps[:1] in (["self"], ["fn"]) else steps)

@@ -42,6 +42,8 @@ class Settings:
     why_no_reuse: str | None = None
     wire: str | None = None
     wire_min_bytes: int = 0
+    is_preview: bool = False
+    """Whether the graph is for a device that is not here, so that no kernel can be tried."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,11 @@ def passes(settings: Settings) -> list[Pass]:
         Pass("product", Level.SPLIT, lambda graph: product(graph, settings.emulated)),
         Pass("widen", Level.SPLIT, lambda graph: widen(graph, settings.emulated)),
         # After every pass that adds casts.
-        Pass("fuse", Level.SPLIT, lambda graph: fuse(graph, settings.instruction_set)),
+        Pass(
+            "fuse",
+            Level.SPLIT,
+            lambda graph: fuse(graph, settings.instruction_set, settings.is_preview),
+        ),
         Pass("group", Level.SPLIT, group),
     ]
 

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 # Forking from a server that has imported torch saves each rank seconds.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp"])
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp"])
 
 
 def run_ranks(world_size, function, *args, may_die=(), timeout=300):
@@ -21,7 +21,7 @@ def run_ranks(world_size, function, *args, may_die=(), timeout=300):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         ranks = [
-            _CONTEXT.Process(target=_rank, args=(folder, rank, world_size, function, args))
+            PROCESSES.Process(target=_rank, args=(folder, rank, world_size, function, args))
             for rank in range(world_size)
         ]
         for process in ranks:

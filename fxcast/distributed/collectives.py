@@ -102,10 +102,7 @@ class _Call:
         return self.submit(job)
 
     def count(self, choice: Codec | str) -> None:
-        if isinstance(choice, str):
-            _ledger.count_skipped(self.data, choice)
-        else:
-            _ledger.count_compressed(self.data, choice, choice.row_bytes(len(self.data)))
+        _ledger.count(str(self.terms["collective"]), self.transport.size, self.data, choice)
 
     def submit(self, job: Callable[[], None]) -> Work | None:
         def whole() -> None:
@@ -190,7 +187,7 @@ def reduce_scatter_tensor(
         return None
     _require_multiple(input, output, group)
     policy = Policy(wire, wire_min_bytes)
-    call = _Call(output, input, group, async_op, policy, collective="reduce_scatter_tensor")
+    call = _Call(output, input, group, async_op, policy, collective="reduce_scatter")
     factor = factor_of(op, call.transport.size) or 1.0
     return call.run(
         lambda codec: algorithms.reduce_scatter(call.transport, codec, call.out, call.data, factor),
@@ -265,7 +262,7 @@ def all_to_all_single(
     if _is_outside(group):
         return None
     policy = Policy(wire, wire_min_bytes)
-    call = _Call(output, input, group, async_op, policy, collective="all_to_all_single")
+    call = _Call(output, input, group, async_op, policy, collective="all_to_all")
     transport = call.transport
     sends = _split_elements(input, input_split_sizes, transport.size)
     receives = _split_elements(output, output_split_sizes, transport.size)

@@ -3,8 +3,8 @@
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fxcast import compat
 from fxcast.codegen.codec import DEFAULT_MIN_BYTES
+from fxcast.distributed import compat
 from fxcast.distributed.ddp import HookState, compress_hook
 from fxcast.distributed.handle import Handle
 from fxcast.distributed.policy import Policy

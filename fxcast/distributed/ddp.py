@@ -10,9 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fxcast import compat
 from fxcast.codegen.codec import DEFAULT_MIN_BYTES, Codec, share_of
-from fxcast.distributed import algorithms
+from fxcast.distributed import algorithms, compat
 from fxcast.distributed.agreement import gather
 from fxcast.distributed.algorithms import Feedback
 from fxcast.distributed.handle import Handle
@@ -87,7 +86,9 @@ def compress_hook(state: HookState, bucket: compat.GradBucket) -> torch.futures.
         encoded_bytes = transport.size * sum(map(codec.row_bytes, shares))
 
         def job() -> None:
-            state.ledger.count_compressed(buffer, codec, encoded_bytes)
+            state.ledger.count_compressed(
+                "all_reduce", transport.size, buffer, codec, encoded_bytes
+            )
             algorithms.all_reduce(transport, codec, gradients, 1 / ranks)
 
         work = Work(transport.submit(job, [buffer]))

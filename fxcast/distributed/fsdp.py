@@ -8,9 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from fxcast import compat
-from fxcast.codegen.codec import Codec
-from fxcast.distributed import algorithms
+from fxcast.distributed import algorithms, compat
 from fxcast.distributed.algorithms import Feedback
 from fxcast.distributed.handle import Handle
 from fxcast.distributed.policy import Policy, factor_of
@@ -74,12 +72,6 @@ class _Collective:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
-    def count(self, values: Tensor, choice: Codec | str) -> None:
-        if isinstance(choice, str):
-            self.handle.ledger.count_skipped(values, choice)
-        else:
-            self.handle.ledger.count_compressed(values, choice, choice.row_bytes(len(values)))
-
 
 class _AllGather(_Collective):
     def __init__(self, handle: Handle, enabled: bool) -> None:
@@ -96,7 +88,7 @@ class _AllGather(_Collective):
         out, values = output_tensor, input_tensor
         codec = self.handle.policy.choose(out.dtype, len(out), group.size())
         codec = codec if self.enabled else "all_gather=True is not set"
-        self.count(values, codec)
+        self.handle.ledger.count("all_gather", group.size(), values, codec)
         if isinstance(codec, str):
             return native("all_gather")(out, values, group=group, async_op=async_op)
         transport = transport_for(group, out.device)
@@ -121,7 +113,7 @@ class _ReduceScatter(_Collective):
     ) -> Any:
         out, values = output_tensor, input_tensor
         codec = self.handle.policy.choose(values.dtype, len(values), group.size(), op)
-        self.count(values, codec)
+        self.handle.ledger.count("reduce_scatter", group.size(), values, codec)
         if isinstance(codec, str):
             return native("reduce_scatter")(out, values, op=op, group=group, async_op=async_op)
         transport, factor = transport_for(group, out.device), factor_of(op, group.size()) or 1.0
@@ -148,7 +140,7 @@ class _Replicas(_Collective):
     def allreduce(self, tensors: list[Tensor], options: Any) -> Any:
         (values,), ranks = tensors, self.group.size()
         codec = self.handle.policy.choose(values.dtype, len(values), ranks, options.reduceOp)
-        self.count(values, codec)
+        self.handle.ledger.count("all_reduce", ranks, values, codec)
         if isinstance(codec, str):
             return self.group.allreduce(tensors, options)
         transport, factor = (

@@ -3,12 +3,16 @@
 import math
 import threading
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxcast.codegen.codec import BLOCK, Codec
+
+observers: list[Callable[[str, int, Tensor, torch.dtype, int], None]] = []
+"""Told of each compressed collective: its name, ranks, input, wire dtype and encoded bytes."""
 
 _SAMPLE_EVERY = 64
 _SAMPLED_BLOCKS = 64
@@ -31,8 +35,12 @@ class Ledger:
             self._totals.update(calls=1, bytes_before=size, bytes_after=size)
             self._skipped[reason] += 1
 
-    def count_compressed(self, values: Tensor, codec: Codec, encoded_bytes: int) -> None:
+    def count_compressed(
+        self, name: str, ranks: int, values: Tensor, codec: Codec, encoded_bytes: int
+    ) -> None:
         """Call this while `values` still holds the input."""
+        for observer in observers:
+            observer(name, ranks, values, codec.dtype, encoded_bytes)
         is_due = self._totals["compressed_calls"] % _SAMPLE_EVERY == 0
         error = _sample_error(values, codec) if is_due else math.nan
         with self._lock:
@@ -41,6 +49,13 @@ class Ledger:
             )
             if math.isfinite(error):
                 self._totals.update({"samples": 1, "error": error})
+
+    def count(self, name: str, ranks: int, values: Tensor, choice: Codec | str) -> None:
+        """Counts a collective on the flat `values`, given its codec or the reason for none."""
+        if isinstance(choice, str):
+            self.count_skipped(values, choice)
+        else:
+            self.count_compressed(name, ranks, values, choice, choice.row_bytes(len(values)))
 
     def figures(self) -> dict[str, Any]:
         with self._lock:

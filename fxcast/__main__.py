@@ -1,0 +1,3 @@
+from fxcast.cli import main
+
+main()

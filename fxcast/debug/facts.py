@@ -1,0 +1,139 @@
+"""What a report needs to know about a graph besides the passes' decisions."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxcast.codegen import cpp_target, product, triton_target
+from fxcast.codegen.formats import BF16, FP16
+from fxcast.codegen.ir import Kernel, cast_kernel, parse
+from fxcast.debug import compat
+from fxcast.passes import compat as graph_compat
+from fxcast.passes import nodes, ops
+from fxcast.passes.chain import is_step
+from fxcast.passes.listing import subgraphs
+from fxcast.passes.origin import is_torch, origin_of, regions_around, source_line
+from fxcast.passes.precision import ThreadState, dtype_name
+from fxcast.passes.transfer import transfers
+
+
+def ambient_precision() -> str:
+    return str(ThreadState.current().precision)
+
+
+def graph_break(module: fx.GraphModule, ambient: str) -> dict[str, Any] | None:
+    found = compat.graph_break_after(module)
+    if found is None:
+        return None
+    frames = tuple(frame for frame in found[1] if not is_torch(frame[0]))
+    return {
+        "source": source_line(frames),
+        "why": found[0].strip().partition("\n")[0],
+        "in_region": ambient != "off" or bool(regions_around(frames)),
+    }
+
+
+def calls(graph: fx.Graph) -> dict[str, dict[str, Any]]:
+    """The calls of a Dynamo graph that give a floating-point tensor, by `_key`."""
+    found = {}
+    for node in _all_nodes(graph):
+        result: Any = node.meta.get("example_value")
+        origin = origin_of(node)
+        if node.op.startswith("call_") and _is_float(result):
+            inputs = [one.meta.get("example_value") for one in node.all_input_nodes]
+            found[_key(node)] = {
+                **{
+                    name: getattr(origin, name)
+                    for name in ("source", "module", "call", "precision")
+                },
+                "forward": dtype_name(result.dtype),
+                "backward": None,
+                "elements_in": max(map(_elements, filter(_is_float, inputs)), default=0),
+                "elements_out": _elements(result),
+            }
+    return found
+
+
+def add_dtypes(found: dict[str, dict[str, Any]], joint: fx.Graph) -> None:
+    """Each call's dtype in backward: that of the last op of its gradient, casts aside."""
+    for node in joint.nodes:
+        is_own_work = not (nodes.is_cast(node) and graph_compat.is_a_whole_eager_op(node))
+        if nodes.is_backward(node) and nodes.is_float(node) and _key(node) in found:
+            call = found[_key(node)]
+            if is_own_work or call["backward"] is None:
+                call["backward"] = dtype_name(
+                    nodes.dtype_of(node if is_own_work else nodes.operand(node))
+                )
+
+
+def collectives(joint: fx.Graph, when: str) -> list[dict[str, Any]]:
+    return [
+        {
+            "when": when,
+            "call": _key(transfer.call),
+            "source": origin_of(transfer.call).source,
+            "module": origin_of(transfer.call).module,
+            "backward": nodes.is_backward(transfer.call),
+            "collective": transfer.name,
+            "ranks": transfer.ranks,
+            "dtype": dtype_name(nodes.dtype_of(transfer.source)),
+            "bytes": nodes.byte_size(transfer.source),
+        }
+        for transfer in transfers(joint)
+    ]
+
+
+def kernel_sources(graph: fx.Graph) -> dict[str, str]:
+    """The source of each of our kernels that `graph` calls, by file name.
+
+    For a GPU, also that of each plain cast that is left to Inductor.
+    """
+    found: dict[str, str] = {}
+    for node in graph.nodes:
+        if node.target in (ops.RUN, ops.RUN_GROUP, ops.RUN_REUSING):
+            found |= _source(parse(node.args[0]), nodes.value(node)[0].is_cpu)
+        elif node.target is ops.PRODUCT:
+            dtypes = nodes.dtype_of(node.args[1]), node.args[3]
+            found[f"product-{'-'.join(map(dtype_name, dtypes))}.cpp"] = product.source(*dtypes)
+        elif nodes.is_cast(node) and is_step(node) and not nodes.value(node).is_cpu:
+            dtypes = nodes.dtype_of(nodes.operand(node)), nodes.dtype_of(node)
+            found |= _source(cast_kernel(*dtypes), is_cpu=False)
+    return found
+
+
+def without_run_details(code: str) -> str:
+    """Inductor's code, less the comments that count compilations or name its cache."""
+    return re.sub(r"(?m)^# (AOT ID|kernel path):.*\n", "", code)
+
+
+def _source(kernel: Kernel, is_cpu: bool) -> dict[str, str]:
+    formats = "-".join(format.name for format in kernel.formats)
+    name = f"{formats}-{hashlib.sha256(str(kernel).encode()).hexdigest()[:6]}"
+    if is_cpu:
+        return {f"{name}.cpp": cpp_target.source(kernel)}
+    here = torch.cuda.is_available()
+    hardware = triton_target.hardware_of(torch.device("cuda")) if here else (BF16, FP16)
+    return {f"{name}.triton.py": triton_target.source(kernel, hardware)}
+
+
+def _all_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
+    yield from graph.nodes
+    for _, subgraph in subgraphs(graph):
+        yield from _all_nodes(subgraph)
+
+
+def _key(node: fx.Node) -> str:
+    origin = origin_of(node)
+    return f"{origin.node} {origin.module} {origin.source}"
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _elements(tensor: Any) -> int:
+    return graph_compat.example_size(tensor.numel())

@@ -1,0 +1,68 @@
+"""How the commands' output looks. Users' text is never read as markup or as terminal codes."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TextIO
+
+from rich.console import Console
+from rich.text import Text
+
+NOTHING_COMPILED = (
+    "The program compiled nothing. Wrap the model in torch.compile(...) and call it, or name a "
+    "module:factory. `fxcast numerics` works without."
+)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def line(text: str = "", style: str = "") -> Text:
+    return Text(_CONTROL.sub(lambda found: repr(found[0])[1:-1], text), style)
+
+
+def heading(text: str) -> Iterator[Text]:
+    yield line()
+    yield line(text, "bold")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[Text]:
+    """Aligned columns that are never cut or wrapped, so that paths can be searched for."""
+    cells = [header, *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells if len(cells) > 1 else []:
+        text = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        yield line(f"  {text}".rstrip(), "dim" if row is header else "")
+
+
+def counted(rows: Iterable[Sequence[object]]) -> list[tuple[object, ...]]:
+    """Each distinct row once, after how often it occurs."""
+    return [(count, *row) for row, count in Counter(map(tuple, rows)).items()]
+
+
+def short(source: str) -> str:
+    """`file:line`, relative to the working folder or to site-packages."""
+    _, found, rest = source.rpartition("site-packages/")
+    return rest if found else source.removeprefix(f"{Path.cwd()}/") or "-"
+
+
+def any_layer(module: str) -> str:
+    """The same name for each of a model's repeated layers."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", module) or "-"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} GiB"
+
+
+def show(lines: Iterable[Text], file: TextIO) -> None:
+    """Rich leaves colour out of pipes, and wherever NO_COLOR is set."""
+    Console(file=file, soft_wrap=True, highlight=False).print(Text("\n").join(lines))
+
+
+def plain_text(lines: Iterable[Text]) -> str:
+    return "\n".join(one.plain for one in lines)

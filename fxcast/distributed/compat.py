@@ -1,0 +1,65 @@
+"""The private torch APIs that the adapters use, and nothing else."""
+
+import copy
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import GradBucket as GradBucket
+else:
+    GradBucket = getattr(torch.distributed, "GradBucket", None)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module that `torch.compile` was given."""
+    inner: nn.Module = getattr(model, "_modules", {}).get("_orig_mod", model)
+    return inner
+
+
+def require_bucket_hooks(ddp: nn.Module) -> None:
+    if getattr(ddp, "_use_python_reducer", False):
+        raise ValueError(
+            "DDP's Python reducer has no buckets to compress; set "
+            "torch._dynamo.config.optimize_ddp back to its default before wrapping the model"
+        )
+
+
+def averages_over_active_ranks(ddp: Any) -> bool:
+    """Whether the model is under `join(divide_by_initial_world_size=False)`."""
+    return ddp._join_config.enable and not getattr(ddp, "_divide_by_initial_world_size", True)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+class Sharding(NamedTuple):
+    """How FSDP2 holds the parameters of one module."""
+
+    shard_group: "torch.distributed.ProcessGroup | None"
+    replica_group: "torch.distributed.ProcessGroup | None"
+    shard_size: int
+    """The elements of this rank's shard of the gradients."""
+    device: torch.device
+
+
+def sharding_of(module: Any) -> Sharding | None:
+    """None if all the module's parameters belong to inner FSDP modules."""
+    unit = module._get_fsdp_state()._fsdp_param_group
+    if unit is None:
+        return None
+    trained = [one for one in unit.fsdp_params if one.sharded_param.requires_grad]
+    return Sharding(
+        getattr(unit.mesh_info, "shard_process_group", None),
+        getattr(unit.mesh_info, "replicate_process_group", None),
+        sum(one.padded_sharded_param_size.numel() for one in trained),
+        unit.device,
+    )
+
+
+def replace_replica_group(module: Any, stand_in: object) -> None:
+    unit = module._get_fsdp_state()._fsdp_param_group
+    unit.mesh_info = copy.copy(unit.mesh_info)
+    unit.mesh_info.replicate_process_group = stand_in

@@ -1,0 +1,102 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from fxcast.debug import compat
+from fxcast.debug.monitor import Monitor
+from fxcast.debug.training import Training
+from tests.fxcast.debug.command import fxcast, line_of
+
+PLANTED = Path(__file__).with_name("planted.py")
+SATURATES = bool(torch.tensor(1e4).to(torch.float8_e4m3fn).float().isfinite())
+FAULTS = {
+    "scores": ("overflow", "blocks.0.attention, step 0", "forward"),
+    "gradient": ("gradient overflow", "step 0", "backward"),
+    "unscaled": ("gradient underflow", "step 0", "backward"),
+    "constant": ("constant overflow", "blocks.0.attention, step 0", "forward"),
+    "cast": ("cast overflow", "blocks.0, step 0", "forward"),
+    "fp8": ("saturation" if SATURATES else "cast overflow", "blocks.0, step 0", "forward"),
+    "row": ("masked row", "blocks.0.attention, step 0", "forward"),
+    "tiny": ("underflow", "blocks.0.norm, step 0", "forward"),
+    "log": ("invalid operation", "step 0", "forward"),
+    "root": ("invalid operation", "step 0", "backward"),
+    "data": ("bad input", "stem, step 2", "forward"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_named_first(fault):
+    kind, rest, phase = FAULTS[fault]
+    done = fxcast(PLANTED.parent, "numerics", "--fail", "--steps", 4, PLANTED.name, fault)
+    first, code, detail, fix = done.stdout.split("\n")[:4]
+    assert first.startswith(f"First fault: {kind} at {line_of(PLANTED, f'blame: {fault}')}")
+    assert first.endswith(rest)
+    assert code.endswith(f"# blame: {fault}")
+    assert detail.startswith(f"  In the {phase}, ")
+    assert fix.startswith("  Fix: ")
+    assert done.status == 1
+
+
+def test_a_mask_and_skipped_steps_are_not_faults():
+    done = fxcast(
+        PLANTED.parent, "numerics", "--json", "--fail", "--steps", 12, PLANTED.name, "none"
+    )
+    data = json.loads(done.stdout)
+    assert (done.status, data["faults"], data["steps"]) == (0, [], 12)
+    assert data["masks"][0]["source"].endswith(line_of(PLANTED, "# the mask"))
+    assert data["skipped_steps"][0]["skipped_steps"][0] == 0
+    assert 1e-4 < data["errors"][0]["error"] < 1e-2
+
+
+FUSED = """
+import torch
+
+def hidden(x):
+    y = x * 4  # hidden
+    return y / 4
+
+def reached(x):
+    return x * 1.0002 * 1.0002 * 4  # reached
+
+norm = torch.nn.BatchNorm1d(2)
+torch.compile(norm)(torch.ones(3, 2))
+print("mean", round(norm.running_mean[0].item(), 4))
+torch.compile(hidden)(torch.tensor([3e4]).half())
+torch.compile(reached)(torch.tensor([16376.0]).half())
+"""
+
+
+def test_overflows_that_fusion_hides_or_adds_are_reported_as_such(tmp_path):
+    (script := tmp_path / "fused.py").write_text(FUSED)
+    done = fxcast(tmp_path, "numerics", "--json", script.name)
+    hidden, reached = json.loads(done.stdout)["faults"]
+    assert hidden["source"].endswith(line_of(script, "# hidden"))
+    assert hidden["fusion"].startswith("Eager hits this")
+    assert reached["source"].endswith(line_of(script, "# reached"))
+    assert reached["fusion"].startswith("Only the compiled graph")
+    assert "mean 0.1\n" in done.stderr  # the second run of each graph leaves no trace
+
+
+def test_a_casts_headroom_and_flushed_share():
+    monitor, x = Monitor(Training(None)), torch.tensor([6550.4, 1.0, 1e-9, -1e-9, 0.0])
+    with compat.OpWatcher(monitor.watch):
+        x.half()
+    (cast,) = monitor.to_dict()["casts"]
+    assert (round(cast["headroom"], 2), cast["flushed"]) == (10, 0.5)
+    assert cast["histogram"] == {"-30": 2, "0": 1, "12": 1}
+
+
+def test_memory_does_not_grow_with_steps(monkeypatch):
+    monkeypatch.setattr("fxcast.debug.sites._REMEMBERED_NODES", 50)
+    monitor, weight = Monitor(Training(None)), torch.ones(4, 4, requires_grad=True)
+
+    def sizes_after(steps):
+        with compat.OpWatcher(monitor.watch):
+            for _ in range(steps):
+                (weight.half() * 1e5).sum().backward()
+        kept = monitor._sites._of_nodes, monitor._taints, monitor._casts, monitor._errors
+        return [*map(len, kept), len(monitor.to_dict()["faults"])]
+
+    assert sizes_after(30) == sizes_after(200)

@@ -1,0 +1,83 @@
+"""The report, in a real browser."""
+
+import html
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from fxcast.debug.folder import read_dump
+from fxcast.debug.page import write_page
+from tests.fxcast.debug.command import fxcast
+
+BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
+pytestmark = pytest.mark.skipif(BROWSER is None, reason="needs chromium or google-chrome")
+
+SCRIPT = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.parts = nn.ModuleDict({"<script>": nn.Linear(8, 8), "plain": nn.Linear(8, 8)})
+
+    def forward(self, x):
+        x = self.parts["<script>"](x)  # </script><script>document.title = "broken"</script>
+        return self.parts["plain"](x) * 1e6
+
+with torch.autocast("cpu", torch.float16):
+    torch.compile(Net())(torch.ones(4, 8))
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("page")
+    (folder / "net.py").write_text(SCRIPT)
+    assert fxcast(folder, "numerics", "-o", "saved", "net.py").status == 0
+    assert fxcast(folder, "report", "saved").status == 0
+    return folder
+
+
+def shown(page, state=""):
+    """The page's markup once its script has run, without its data."""
+    flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"]
+    flags += ["--disable-component-update", "--disable-sync", "--disable-quic"]
+    flags += [f"--user-data-dir={page.parent / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    command = [BROWSER, *flags, "--dump-dom", f"{page.as_uri()}#{state}"]
+    markup = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    return markup.partition('<script id="data"')[0]
+
+
+def test_every_panel_is_drawn_and_users_text_stays_text(folder):
+    page = folder / "saved/report.html"
+    markup = shown(page)
+    assert "<title>fxcast report</title>" in markup
+    assert re.search(r'&lt;script&gt;<span class="chip fp16">', markup)
+    assert html.escape('</script><script>document.title = "broken"', quote=False) in markup
+    assert "autocast cast fp32 -&gt; fp16" in markup
+    assert "overflow at net.py:" in markup
+    assert 'class="bar"' in markup
+    assert not re.search(r"\b(src|href)=", page.read_text())
+
+
+def test_search_and_the_choice_of_a_module(folder):
+    def count(state):
+        return int(re.search(r">(\d+) of \d+ lines", shown(folder / "saved/report.html", state))[1])
+
+    assert count("search=addmm") == 2
+    assert count("search=addmm&module=parts.plain") == 1
+
+
+def test_a_large_graph_draws_only_the_rows_in_sight(folder, tmp_path):
+    run = read_dump(folder / "saved")
+    for stage in run["graphs"][0]["stages"]:
+        stage["graph"] = "\n".join(f"%{n + 1}: bf16[8] = relu(%{n})" for n in range(10_000))
+        stage["places"] = [0] * 10_000
+    write_page(run, tmp_path / "large.html")
+    markup = shown(tmp_path / "large.html")
+    assert "10000 of 10000 lines" in markup
+    assert markup.count("= relu(") < 100
