@@ -16,7 +16,7 @@ from torch import Tensor
 from fxcast.codegen.codec import BLOCK, Codec, round_up, share_of
 from fxcast.distributed.transport import Transport, Wait
 
-CHUNK = {"cpu": 1 << 20, "cuda": 1 << 25}
+CHUNK = {"cpu": 1 << 22, "cuda": 1 << 25}
 """Elements in a chunk. It decides which rank sums an element, and so is part of saved state."""
 
 Steps = Iterator[None]

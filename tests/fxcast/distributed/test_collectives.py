@@ -293,7 +293,7 @@ def _largest_scratch():
         return made
 
     torch.Tensor.new_empty = recording
-    inputs = everyones(5 * algorithms.CHUNK["cpu"])
+    inputs = everyones(3 * algorithms.CHUNK["cpu"])
     x = own(inputs)
     fd.all_reduce(x, wire="e4m3")
     return max(sizes), relative_error(x, inputs.sum(0))
