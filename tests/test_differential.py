@@ -6,11 +6,13 @@ import torch
 from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
+from fxcast.passes.pipeline import PASS_NAMES
 from tests import programs
 from tests.eager import (
     BF16,
     FP16,
     FP32,
+    ONE_BF16_ROUNDING,
     amp,
     assert_same,
     fxcast_compile,
@@ -50,18 +52,24 @@ def compare(compiled, program, inputs, ambient):
         raise
     torch.compiler.reset()
     got = outputs_and_gradients(compiled, inputs, region)
-    assert_same(got, want)
+    assert_same(got[:2], want[:2])
+    # Gradients are sums, and AOTAutograd takes them in another order than eager.
+    assert_same(got[2:], want[2:], ONE_BF16_ROUNDING)
     assert [y.stride() for y in got[:2]] == [y.stride() for y in want[:2]]
+    return got
 
 
 @random_programs(60)
 def test_the_passes_change_no_bit(source, dtype, trains, ambient):
     program = programs.define(source)
 
-    def through_passes(*inputs):
-        return Traced(program, *inputs, emulated=[BF16, FP16]).result
+    def results(**settings):
+        def traced(*inputs):
+            return Traced(program, *inputs, **settings).result
 
-    compare(through_passes, program, programs.inputs(dtype, trains), ambient)
+        return compare(traced, program, programs.inputs(dtype, trains), ambient)
+
+    assert_same(results(emulated=[BF16, FP16]), results(disable=PASS_NAMES))
 
 
 @random_programs(10)
