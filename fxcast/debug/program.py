@@ -9,6 +9,7 @@ import runpy
 import signal
 import sys
 import traceback
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,8 +87,7 @@ class Program:
         elif self.target.endswith(".pt2"):
             self._call(*_from_export(self.target))
         else:
-            sys.path[0] = str(Path(self.target).resolve().parent)
-            runpy.run_path(self.target, run_name="__main__")
+            _run_script(Path(self.target))
 
     def _call(
         self, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -102,6 +102,14 @@ class Program:
         loss = getattr(result, "loss", result)
         if isinstance(loss, torch.Tensor) and loss.requires_grad and loss.dim() == 0:
             loss.backward()
+
+
+def _run_script(path: Path) -> None:
+    """Unlike `runpy.run_path`, keeps argv as given, and `__main__` in place for exit handlers."""
+    sys.path[0] = str(path.resolve().parent)
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__file__ = str(path.absolute())
+    exec(compile(path.read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
 
 
 def _require_module(name: str) -> None:

@@ -1,6 +1,7 @@
 """Runs the `fxcast` command in a process of its own."""
 
 import os
+import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -27,6 +28,15 @@ def fxcast(folder, *arguments, stdin="", environment=None):
         process.join(400)
         process.kill()
         return Finished(process.exitcode, streams[1].read_text(), streams[2].read_text())
+
+
+def under_torchrun(folder, *arguments):
+    """What two ranks print, if both succeed."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    command = [*torchrun, "-m", "fxcast", *arguments]
+    return subprocess.check_output(command, cwd=folder, env=environment, timeout=400, text=True)
 
 
 def line_of(path, marker):

@@ -1,9 +1,6 @@
 import json
-import os
-import subprocess
-import sys
 
-from tests.fxcast.debug.command import fxcast, line_of
+from tests.fxcast.debug.command import fxcast, line_of, under_torchrun
 
 RANKS = """
 import torch, torch.distributed as dist
@@ -35,11 +32,7 @@ dist.destroy_process_group()
 
 def test_collectives_of_ddp_fsdp_and_graphs_under_torchrun(tmp_path):
     (script := tmp_path / "ranks.py").write_text(RANKS)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "-m", "fxcast", "comms", "--json", "-o", "saved", script.name]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    data = json.loads(subprocess.check_output(command, cwd=tmp_path, env=environment, timeout=400))
+    data = json.loads(under_torchrun(tmp_path, "comms", "--json", "-o", "saved", script.name))
 
     def sent(row):
         return row["collective"], row["dtype_after"], *row["per_rank"].values()

@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 from fxcast.debug.lint import RULES
-from tests.fxcast.debug.command import fxcast, line_of
+from tests.fxcast.debug.command import fxcast, line_of, under_torchrun
 
 ROOT = Path(__file__).parents[3]
 
@@ -52,6 +52,11 @@ def test_careful_code_raises_no_alarm(tmp_path):
     (tmp_path / "habits.py").write_text(HABITS)
     done = fxcast(tmp_path, "lint", "--fail-on", "warning", "habits.py", "careful")
     assert (done.status, done.stdout) == (0, "Findings: 0\n")
+
+
+def test_the_distributed_example_trains_and_raises_no_alarm(tmp_path):
+    printed = under_torchrun(tmp_path, "lint", "--fail-on", "warning", ROOT / "examples/ddp.py")
+    assert float(re.search(r"loss (.*); sent 26% of the bytes\nFindings: 0\n", printed)[1]) < 2
 
 
 def test_every_rule_is_documented():
