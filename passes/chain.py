@@ -130,7 +130,7 @@ def _index_into(node: fx.Node, like: fx.Node) -> object:
     if statically_known_true(small.numel() == 1):
         return 0
     # One value for each row, such as a scale of shape [rows, 1].
-    if small.dim() != large.dim() or not nodes.is_contiguous(large):
+    if small.dim() != large.dim():
         return None
     kept = small.dim()
     while statically_known_true(small.shape[kept - 1] == 1):

@@ -34,8 +34,6 @@ _SMALLEST_TO_SPLIT = 1 << 14
 # An H100 casts this many elements in about the time that Python takes to call our op.
 _SMALLEST_REUSED_ON_A_GPU = 1 << 24
 
-_FUSES_WITH_READER = "it fuses with the op that reads it"
-
 
 def fuse(graph: fx.Graph, instruction_set: str, is_preview: bool = False) -> list[Decision]:
     objections: dict[fx.Node, str] = {}
@@ -80,26 +78,25 @@ def _is_worth_a_split(cast: fx.Node, instruction_set: str) -> bool:
     if not value(cast).is_cpu:
         return dtype_of(cast).itemsize == 1
     # Its only vectorized fp8 conversions are AVX-512's, to and from fp32.
-    is_vectorized = instruction_set == "avx512" and torch.float32 in map(
-        dtype_of, (cast, operand(cast))
-    )
+    has_fp32 = torch.float32 in (dtype_of(cast), dtype_of(operand(cast)))
+    is_vectorized = instruction_set == "avx512" and has_fp32
     return not is_vectorized and not statically_known_true(value(cast).numel() < _SMALLEST_TO_SPLIT)
 
 
 def _objection(chain: Chain, instruction_set: str) -> str | None:
     if not chain.casts:
         return "it has no cast"
-    if not any(_is_worth_a_split(cast, instruction_set) for cast in chain.casts):
-        if not all(nodes.is_boundary(nodes.base_of(tensor)) for tensor in chain.whole_inputs):
-            return "it fuses with the op that computes its input"
-        if not value(chain.root).is_cpu and not _is_worth_a_call_on_a_gpu(chain):
-            return "on a GPU Inductor's kernel is as fast, and its launch is cheaper"
-        if not all(nodes.is_dense(value(tensor)) for tensor in chain.whole_inputs):
-            return "it fuses with the gathering of a strided input"
-        if chain.has_arithmetic and statically_known_true(
-            value(chain.root).numel() < _SMALLEST_TO_SPLIT
-        ):
-            return "it is small, and Inductor's kernel has the cheaper call"
+    if any(_is_worth_a_split(cast, instruction_set) for cast in chain.casts):
+        return None
+    result = value(chain.root)
+    if not all(nodes.is_boundary(nodes.base_of(tensor)) for tensor in chain.whole_inputs):
+        return "it fuses with the op that computes its input"
+    if not all(nodes.is_dense(value(tensor)) for tensor in chain.whole_inputs):
+        return "it fuses with the gathering of a strided input"
+    if not result.is_cpu and not _is_worth_a_call_on_a_gpu(chain):
+        return "on a GPU Inductor's kernel is as fast, and its launch is cheaper"
+    if chain.has_arithmetic and statically_known_true(result.numel() < _SMALLEST_TO_SPLIT):
+        return "it is small, and Inductor's kernel has the cheaper call"
     return None
 
 
@@ -109,9 +106,9 @@ def _is_worth_a_call_on_a_gpu(chain: Chain) -> bool:
 
 
 def _why_not_a_chain(cast: fx.Node) -> str:
-    return (
-        _FUSES_WITH_READER if is_step(cast) else f"fxcast has no kernel for {nodes.cast_name(cast)}"
-    )
+    if is_step(cast):
+        return "it fuses with the op that reads it"
+    return f"fxcast has no kernel for {nodes.cast_name(cast)}"
 
 
 def _layout_for_convolutions(chain: Chain) -> torch.memory_format | None:

@@ -100,9 +100,9 @@ class Monitor:
         made = "nan" if math.isnan(least) else "inf" if greatest == math.inf else "-inf"
         earlier = [event for event in map(self._taint_of, call.inputs) if event]
         for event in earlier:
-            if event.verdict not in ("mask", "constant") and (
-                event.made != "-inf" or made == "-inf"
-            ):
+            # A forward -inf may still prove to be a mask.
+            is_open = event.made == "-inf" and event.phase == "forward" and made != "-inf"
+            if event.verdict not in ("mask", "constant") and not is_open:
                 return event
         if earlier and made == "nan":
             return self._infinity_became_nan(call, earlier[0])
@@ -112,6 +112,9 @@ class Monitor:
             return self.events.add(call.event("constant", made, verdict="constant"))
 
         kind = call.diagnose()
+        # An overflow on another rank arrives with the reduced gradients.
+        if kind == "bad input" and (self.training.is_in_backward or "unscale" in call.name):
+            kind = "gradient overflow"
         if kind == "bad input" and made == "-inf":
             return self.events.add(call.event("constant", made, verdict="constant"))
         event = self.latest = self.events.add(call.event(kind, made))

@@ -27,6 +27,10 @@ class Training:
         self._has_optimizer = self._has_gradients = False
         self._depth = 0
 
+    @property
+    def is_in_backward(self) -> bool:
+        return self._depth > 0
+
     def install(self) -> None:
         """For the rest of the process."""
         _surround(torch.optim.Optimizer, "__init__", self._optimizer_made)

@@ -179,6 +179,8 @@ def test_a_broadcast_that_no_kernel_can_index_stays_outside():
 
 def test_operands_of_different_layouts():
     fused(lambda x, y: (x.T + y).to(E4M3), torch.randn(LARGE), torch.randn(LARGE))
+    inputs = *torch.randn(2, *LARGE).unbind(), torch.rand(128, 1)
+    assert "i // 128" in fused(lambda x, y, scales: (x.T + y * scales).to(E4M3), *inputs)
 
 
 def test_a_convolutions_weight_is_cast_straight_into_channels_last():

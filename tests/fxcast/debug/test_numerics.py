@@ -7,7 +7,7 @@ import torch
 from fxcast.debug import compat
 from fxcast.debug.monitor import Monitor
 from fxcast.debug.training import Training
-from tests.fxcast.debug.command import fxcast, line_of
+from tests.fxcast.debug.command import fxcast, line_of, under_torchrun
 
 PLANTED = Path(__file__).with_name("planted.py")
 SATURATES = bool(torch.tensor(1e4).to(torch.float8_e4m3fn).float().isfinite())
@@ -48,6 +48,29 @@ def test_a_mask_and_skipped_steps_are_not_faults():
     assert data["masks"][0]["source"].endswith(line_of(PLANTED, "# the mask"))
     assert data["skipped_steps"][0]["skipped_steps"][0] == 0
     assert 1e-4 < data["errors"][0]["error"] < 1e-2
+
+
+ONE_RANK_OVERFLOWS = """
+import torch, torch.distributed as dist
+
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", 1024)
+with torch.autocast("cpu", torch.float16):
+    loss = model(torch.ones(2, 4)).float().sum() * (1000 if dist.get_rank() else 1)
+scaler.scale(loss).backward()
+scaler.step(optimizer)
+scaler.update()
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_a_step_skipped_for_another_ranks_overflow_is_no_fault(tmp_path):
+    (tmp_path / "ranks.py").write_text(ONE_RANK_OVERFLOWS)
+    data = json.loads(under_torchrun(tmp_path, "numerics", "--json", "--fail", "ranks.py"))
+    assert data["faults"] == []
+    assert data["skipped_steps"][0]["skipped_steps"] == [0]
 
 
 FUSED = """
