@@ -1,4 +1,4 @@
-"""Let collectives carry fp8, which gloo refuses, and NCCL too before sm_90.
+"""Let collectives carry fp8, which gloo refuses.
 
 Data that only moves travels as bytes. A reduction of fp8 tensors is computed in fp32:
 

@@ -1,6 +1,6 @@
 """torch.distributed's other ways to move data, made to carry fp8 tensors bit for bit.
 
-gloo refuses fp8 dtypes, and so does NCCL before sm_90, so such tensors travel as bytes.
+gloo refuses fp8 dtypes, so such tensors travel as bytes.
 """
 
 import functools

@@ -34,6 +34,12 @@ from tests.ranks import run_ranks
 FP8 = {"wire": "e4m3", "wire_min_bytes": 0}
 
 
+def gather_columns(x):
+    """Spelled out, since Dynamo in torch 2.11 cannot trace a gather along another dimension."""
+    rows = functional.all_gather_tensor(x, 0, dist.group.WORLD)
+    return torch.cat(rows.chunk(dist.get_world_size()), 1)
+
+
 def every_collective(x):
     group, ranks, rank = dist.group.WORLD, dist.get_world_size(), dist.get_rank()
     uneven = functional.all_to_all_single(
@@ -44,7 +50,7 @@ def every_collective(x):
     )
     return (
         functional.all_reduce(x, "sum", group),
-        functional.all_gather_tensor(x, 1, group).half(),
+        gather_columns(x).half(),
         functional.broadcast(x, 1, group),
         *functional.all_reduce_coalesced([x * 2, x[1]], "sum", group),
         *functional.all_gather_into_tensor_coalesced([x, x[1]], group),
@@ -84,7 +90,7 @@ def test_every_collective_is_compressed_at_any_size():
 
 def _exact_rewrites():
     def exact(x):
-        gathered = functional.all_gather_tensor(x, 1, dist.group.WORLD)
+        gathered = gather_columns(x)
         return gathered.to(torch.float8_e5m2), functional.broadcast(
             x.half().float(), 1, dist.group.WORLD
         )
