@@ -14,7 +14,7 @@ from fxcast.codegen.cpu import instruction_set
 from fxcast.options import Options
 from fxcast.passes.fold import keeps_weight_casts, state_after
 from fxcast.passes.pipeline import Level, Settings
-from fxcast.passes.precision import ThreadState
+from fxcast.passes.precision import ThreadState, region_depth
 from fxcast.passes.transfer import groups_of
 from fxcast.passes.widen import emulated_dtypes
 from fxcast.record import recorded, run_passes
@@ -83,7 +83,7 @@ def _leaving(state: ThreadState, deeper: int, compiled: Callable[..., Any]) -> C
 
     def call(*args: Any) -> Any:
         results = compiled(*args)
-        state.at_depth(ThreadState.current().depth + deeper).apply()
+        state.at_depth(region_depth() + deeper).apply()
         return results
 
     return torch.compiler.disable(call)  # type: ignore[no-any-return]

@@ -38,7 +38,7 @@ def compress_collectives(graph: fx.Graph, wire: str | None, min_bytes: int) -> l
         for node in graph.nodes
         if compat.functional_collective(node.target) not in ("", "wait_tensor") and node not in seen
     ]
-    gathers = []
+    rewritten = []
     for transfer in found:
         if objection := _objection(transfer, wire, min_bytes):
             decisions.append(decide(transfer.call, "not compressed", objection))
@@ -48,9 +48,8 @@ def compress_collectives(graph: fx.Graph, wire: str | None, min_bytes: int) -> l
         started = getattr(rewrite, transfer.name)()
         decisions += rewrite.decisions
         retire(transfer)
-        if transfer.name == "all_gather_into_tensor":
-            gathers.append((transfer, started))
-    coalesce(gathers)
+        rewritten.append((transfer, started))
+    coalesce(rewritten)
     return decisions
 
 

@@ -34,16 +34,15 @@ _REARRANGEMENTS = (
 
 
 def narrow(graph: fx.Graph) -> list[Decision]:
-    decisions, gathers = [], []
+    decisions, rewritten = [], []
     for transfer in transfers(graph):
         if transfer.name not in MOVES or not nodes.is_float(transfer.wait):
             continue
         if moved := _cast_before(transfer) or _cast_after(transfer):
             decisions.append(moved[0])
             retire(transfer)
-            if transfer.name == "all_gather_into_tensor":
-                gathers.append((transfer, moved[1]))
-    coalesce(gathers)
+            rewritten.append((transfer, moved[1]))
+    coalesce(rewritten)
     return decisions
 
 

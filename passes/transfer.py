@@ -109,11 +109,12 @@ def _position(item: fx.Node) -> int:
     return item.args[1]
 
 
-def coalesce(gathers: list[tuple[Transfer, fx.Node]]) -> None:
+def coalesce(rewritten: list[tuple[Transfer, fx.Node]]) -> None:
     """Join new all-gathers again if they stand in for one coalesced call."""
     siblings: dict[Hashable, list[fx.Node]] = defaultdict(list)
-    for transfer, gather in gathers:
-        siblings[transfer.call, nodes.dtype_of(gather)].append(gather)
+    for transfer, started in rewritten:
+        if transfer.name == "all_gather_into_tensor":
+            siblings[transfer.call, nodes.dtype_of(started)].append(started)
     op = compat.collective_op("all_gather_into_tensor_coalesced")
     for members in siblings.values():
         if len(members) > 1:

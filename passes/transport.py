@@ -15,7 +15,7 @@ from fxcast.passes.transfer import MOVES, coalesce, retire, transfers
 
 
 def transport(graph: fx.Graph) -> list[Decision]:
-    decisions, gathers = [], []
+    decisions, rewritten = [], []
     for transfer in transfers(graph):
         dtype = nodes.dtype_of(transfer.wait)
         if not (dtype.is_floating_point and dtype.itemsize == 1):
@@ -30,7 +30,6 @@ def transport(graph: fx.Graph) -> list[Decision]:
         result = nodes.insert(transfer.wait, convert, transfer.finish(started), dtype)
         transfer.wait.replace_all_uses_with(result)
         retire(transfer)
-        if transfer.name == "all_gather_into_tensor":
-            gathers.append((transfer, started))
-    coalesce(gathers)
+        rewritten.append((transfer, started))
+    coalesce(rewritten)
     return decisions

@@ -13,8 +13,6 @@ from fxcast.debug.text import NOTHING_COMPILED, line, short
 Found = Iterator[tuple[Data, str]]
 """Entries that have a source line, each with what is wrong there."""
 
-SEVERITIES = ("warning", "error")
-
 _16_BIT = ("bf16", "fp16")
 _REDUCTIONS = ("sum", "nansum", "mean", "prod", "norm", "linalg_vector_norm", "var", "std", "dot")
 _SCANS = ("cumsum", "cumprod")

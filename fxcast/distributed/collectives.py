@@ -91,7 +91,7 @@ class _Call:
         # A tensor that is fp8 already is sent as it is, and still summed in fp32.
         sums_fp8 = is_fp8(self.data) and factor_of(op, ranks) is not None
         if isinstance(choice, str) and not sums_fp8:
-            _ledger.count_skipped(self.data, choice)
+            self.count(choice)
             return self._run_plainly(plain, reduces=op is not None)
 
         def job() -> None:
