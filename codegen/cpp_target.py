@@ -10,8 +10,9 @@ import torch
 
 from . import compat
 from .emit import Syntax, operands, statements
-from .ir import Kernel, Load, cast_kernel
+from .ir import MAX_LANES, Kernel, Load, cast_kernel
 from .layout import Dimension
+from .proofs import NO_PROOFS, Proofs
 from .toolchain import load_library
 
 SYNTAX = Syntax(
@@ -46,7 +47,7 @@ _SOURCE = """\
 
 extern "C" void span(const Job<{count}>& job, int64_t begin, int64_t end) {{
   {setup}
-  for_each_vector(begin, end, [=](int64_t i, int lanes) FXCAST_LAMBDA {{
+  for_each_vector{multiple}(begin, end, [=](int64_t i, int lanes) FXCAST_LAMBDA {{
     {body}
   }});
   if (streams) finish_streaming();
@@ -85,7 +86,7 @@ def preamble() -> str:
     return f"using namespace fxcast;\nusing e4m3 = basic_e4m3</*kSaturates=*/{saturates}>;"
 
 
-def source(kernel: Kernel) -> str:
+def source(kernel: Kernel, proofs: Proofs = NO_PROOFS) -> str:
     """The C++ for `kernel`, which is the same for every instruction set."""
     formats = operands(kernel)
     setup = [
@@ -101,6 +102,7 @@ def source(kernel: Kernel) -> str:
         kernel=kernel,
         preamble=preamble(),
         count=len(formats),
+        multiple=f"</*kMultiple=*/{MAX_LANES}>" if proofs.multiple % MAX_LANES == 0 else "",
         setup="\n  ".join(setup),
         body="\n    ".join(statements(kernel, SYNTAX)),
     )
@@ -109,9 +111,9 @@ def source(kernel: Kernel) -> str:
 class CppKernel:
     """A kernel built for one instruction set."""
 
-    def __init__(self, kernel: Kernel, instruction_set: str) -> None:
+    def __init__(self, kernel: Kernel, instruction_set: str, proofs: Proofs = NO_PROOFS) -> None:
         # The one argument is a packed `Launch`: ctypes is slow to convert each of several.
-        library = load_library(source(kernel), FLAGS[instruction_set])
+        library = load_library(source(kernel, proofs), FLAGS[instruction_set])
         self._function = library.kernel
         self._function.restype = None
         self._pack = struct.Struct(f"{3 + len(operands(kernel))}q").pack

@@ -22,6 +22,7 @@ from .emit import KernelUnavailableError
 from .ir import ELEMENT, Kernel, Load
 from .layout import Dimension, is_dense, lies_like, tile_order
 from .memo import Memo
+from .proofs import NO_PROOFS, Proofs
 from .triton_target import TritonKernel, hardware_of
 
 _reported: set[tuple[str, str]] = set()
@@ -61,17 +62,19 @@ _plans: Memo[Plan] = Memo()
 _group_plans: Memo[Plan] = Memo()
 
 
-def build(kernel: Kernel, device: torch.device) -> BuiltKernel:
+def build(kernel: Kernel, device: torch.device, proofs: Proofs = NO_PROOFS) -> BuiltKernel:
     """`kernel`, ready to launch on `device`; raises KernelUnavailableError if it cannot be."""
-    built = _try_build(kernel, device)
+    built = _try_build(kernel, device, proofs)
     if isinstance(built, str):
         raise KernelUnavailableError(f"cannot run '{kernel}' on {device}: {built}")
     return built
 
 
-def unsupported(kernel: Kernel, device: torch.device | str) -> str | None:
+def unsupported(
+    kernel: Kernel, device: torch.device | str, proofs: Proofs = NO_PROOFS
+) -> str | None:
     """Why `kernel` cannot run on `device`, or None if it can. Finds out by building it."""
-    built = _try_build(kernel, torch.device(device))
+    built = _try_build(kernel, torch.device(device), proofs)
     return built if isinstance(built, str) else None
 
 
@@ -104,6 +107,14 @@ def run(
         torch.autograd.graph.increment_version(outputs)
     plan.launch(*inputs, *outputs)
     return list(outputs)
+
+
+def run_proven(kernel: Kernel, proofs: Proofs, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """`run` with no checks, for contiguous inputs of which `proofs` holds. No size is new to it."""
+    first = inputs[0]
+    outputs = [first.new_empty(first.shape, dtype=output.dtype) for output in kernel.outputs]
+    build(kernel, first.device, proofs).launch(*inputs, *outputs)
+    return outputs
 
 
 def run_group(kernel: Kernel, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -194,13 +205,13 @@ def _are_allocated(tensors: Sequence[Tensor]) -> bool:
 
 
 @functools.cache
-def _try_build(kernel: Kernel, device: torch.device) -> BuiltKernel | str:
+def _try_build(kernel: Kernel, device: torch.device, proofs: Proofs) -> BuiltKernel | str:
     """The built kernel or the reason for its failure, so that neither is worked out twice."""
     try:
         if device.type == "cpu":
-            return CppKernel(kernel, cpu.instruction_set())
+            return CppKernel(kernel, cpu.instruction_set(), proofs)
         if device.type == "cuda":
-            return TritonKernel(kernel, hardware_of(device))
+            return TritonKernel(kernel, hardware_of(device), proofs)
     except KernelUnavailableError as error:
         return str(error)
     return f"there are no kernels for {device.type} devices"

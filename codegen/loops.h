@@ -42,13 +42,16 @@ struct Launch {
   int64_t job_count;
 };
 
-// Calls body(i, lanes) for each vector. Only the last can have fewer than kLanes lanes.
-template <class Body>
+// Calls body(i, lanes) for each vector. Only the last can have fewer than kLanes lanes, and not
+// even that one if the length is known to be a multiple of kMultiple that kLanes divides.
+template <int kMultiple = 1, class Body>
 FXCAST_INLINE void for_each_vector(int64_t begin, int64_t end, Body body) {
   int64_t i = begin;
 #pragma GCC unroll 2
   for (; i + kLanes <= end; i += kLanes) body(i, kLanes);
-  if (i < end) body(i, int(end - i));
+  if constexpr (kMultiple % kLanes != 0) {
+    if (i < end) body(i, int(end - i));
+  }
 }
 
 template <int kOperands>

@@ -20,6 +20,7 @@ from .emit import KernelUnavailableError, Syntax, operands, statements
 from .formats import Format
 from .ir import Kernel, Load
 from .layout import Dimension, transposes
+from .proofs import NO_PROOFS, Proofs
 from .triton_conversions import conversions, hardware_formats
 
 # Sixteen elements a thread, which is 128 bits even of fp8.
@@ -63,13 +64,16 @@ def compute({pointers}, i, mask):
 @triton.jit(do_not_specialize=["size"])
 def kernel({pointers}, size, BLOCK: tl.constexpr):
     # Triton passes a size below 2^31 in 32 bits. No index of its last block is larger either.
-    start = tl.program_id(0).to(size.dtype) * BLOCK
+    start = tl.program_id(0).to({index_type}) * BLOCK
     i = start + tl.arange(0, BLOCK)
-    # A mask would make every access scalar, so only the last block has one.
-    if size - start >= BLOCK:
+    MULTIPLE: tl.constexpr = {multiple}  # proved of every size
+    if MULTIPLE % BLOCK == 0:
+        compute({pointers}, i, None)
+    # Only the last block has a mask, which makes accesses scalar unless it ends with a vector.
+    elif size - start >= BLOCK:
         compute({pointers}, i, None)
     else:
-        compute({pointers}, i, i < size)
+        compute({pointers}, i, i < size // MULTIPLE * MULTIPLE)
 """
 
 _GROUP_SOURCE = """
@@ -127,7 +131,7 @@ def tiled_kernel({parameters},
 _CODE_DTYPES = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
 
 
-def source(kernel: Kernel, hardware: Collection[Format]) -> str:
+def source(kernel: Kernel, hardware: Collection[Format], proofs: Proofs = NO_PROOFS) -> str:
     """A module that defines `kernel`, and `group_kernel` if it can run over a group."""
     body = statements(kernel, SYNTAX)
     text = _SOURCE.format(
@@ -135,6 +139,8 @@ def source(kernel: Kernel, hardware: Collection[Format]) -> str:
         conversions=conversions(kernel.formats, hardware),
         pointers=", ".join(operands(kernel)),
         body="\n    ".join(body),
+        index_type="tl.int32" if proofs.fits_32_bits else "size.dtype",
+        multiple=proofs.multiple,
     )
     if kernel.is_groupable:
         text += _GROUP_SOURCE.format(
@@ -226,8 +232,10 @@ def hardware_of(device: torch.device) -> frozenset[Format]:
 class TritonKernel:
     """A kernel that runs on its operands' device, in that device's current stream."""
 
-    def __init__(self, kernel: Kernel, hardware: Collection[Format]) -> None:
-        self._module = load_module(source(kernel, hardware))
+    def __init__(
+        self, kernel: Kernel, hardware: Collection[Format], proofs: Proofs = NO_PROOFS
+    ) -> None:
+        self._module = load_module(source(kernel, hardware, proofs))
         self._relaunches: dict[Hashable, Callable[..., bool]] = {}
         self._tiled_module = functools.cache(
             lambda rank: load_module(tiled_source(kernel, hardware, rank))

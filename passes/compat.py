@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
@@ -92,6 +93,15 @@ def is_library_call(op: object) -> bool:
 def example_size(size: int | torch.SymInt) -> int:
     """The value of `size` in the call being compiled, or 0 if it depends on data. Adds no guard."""
     return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def expression(size: int | torch.SymInt) -> sympy.Expr:
+    return sympy.Integer(size) if isinstance(size, int) else size.node.expr
+
+
+def upper_bounds(size: torch.SymInt) -> Callable[[sympy.Expr], sympy.Expr]:
+    """Bounds an expression by the ranges that the guards allow to the symbols of `size`'s graph."""
+    return lambda bounded: size.node.shape_env.bound_sympy(bounded).upper
 
 
 @contextlib.contextmanager

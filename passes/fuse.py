@@ -20,9 +20,9 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxcast.codegen import launch
+from fxcast.codegen import launch, proofs
 from fxcast.codegen.ir import Kernel
-from fxcast.passes import nodes, ops
+from fxcast.passes import compat, nodes, ops
 from fxcast.passes.chain import Chain, chain_ending_in, is_step
 from fxcast.passes.compat import aten
 from fxcast.passes.decision import Decision, decide
@@ -47,7 +47,8 @@ def fuse(graph: fx.Graph, instruction_set: str, is_preview: bool = False) -> lis
         chain = chain_ending_in(node)
         objection = _objection(chain, instruction_set)
         if not objection and not is_preview:
-            objection = launch.unsupported(_kernel([chain]), value(node).device)
+            proved = _prove([chain]) or proofs.NO_PROOFS
+            objection = launch.unsupported(_kernel([chain]), value(node).device, proved)
         if objection:
             objections.update(dict.fromkeys(chain.casts, objection))
         else:
@@ -146,7 +147,28 @@ def _kernel(chains: list[Chain]) -> Kernel:
 
 def _describe(chains: list[Chain]) -> list[Decision]:
     casts = dict.fromkeys(cast for chain in chains for cast in chain.casts)
-    return [decide(cast, "fused", f"into the kernel {_kernel(chains)}") for cast in casts]
+    proved = f"; proved {found}" if (found := _prove(chains)) else ""
+    return [decide(cast, "fused", f"into the kernel {_kernel(chains)}{proved}") for cast in casts]
+
+
+def _prove(chains: list[Chain]) -> proofs.Proofs | None:
+    """What holds for every size, if sizes are symbolic. A launch remembers static ones."""
+    tensors = [value(one) for one in chains[0].inputs]
+    size = tensors[0].numel()
+    # Inductor chooses the layout around a convolution, and should stay free to.
+    if isinstance(size, int) or any(map(_touches_a_convolution, chains)):
+        return None
+    shapes = [list(map(compat.expression, tensor.shape)) for tensor in tensors]
+    strides = [list(map(compat.expression, tensor.stride())) for tensor in tensors]
+    if not all(map(proofs.is_contiguous, shapes, strides)):
+        return None
+    return proofs.prove(shapes[0], compat.upper_bounds(size))
+
+
+def _touches_a_convolution(chain: Chain) -> bool:
+    sources = [nodes.base_of(one) for one in chain.inputs]
+    sources += [operand(one) for one in sources if one.target is operator.getitem]
+    return any("convolution" in str(one.target) for one in (*sources, *nodes.readers(chain.root)))
 
 
 def _insert_call(chains: list[Chain]) -> list[tuple[fx.Node, fx.Node]]:
@@ -155,7 +177,10 @@ def _insert_call(chains: list[Chain]) -> list[tuple[fx.Node, fx.Node]]:
     op = ops.RUN_REUSING if len(chains) == 1 and _is_reusable(first) else ops.RUN
     layouts = [{"layout": layout} for layout in map(_layout_for_convolutions, chains) if layout]
     arguments = (str(_kernel(chains)), first.inputs)
-    call = nodes.insert(first.root, op, *arguments, like=first.casts[0], **(layouts or [{}])[0])
+    if op is ops.RUN and (proved := _prove(chains)):
+        call = nodes.insert(first.root, ops.RUN_PROVEN, *arguments, *proved, like=first.casts[0])
+    else:
+        call = nodes.insert(first.root, op, *arguments, like=first.casts[0], **(layouts or [{}])[0])
     pairs = []
     for position, chain in enumerate(chains):
         result = nodes.insert(chain.root, operator.getitem, call, position)

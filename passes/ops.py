@@ -8,15 +8,21 @@ from torch import Tensor
 
 from fxcast.codegen import launch, product
 from fxcast.codegen.ir import cast_kernel, parse
+from fxcast.codegen.proofs import Proofs
 from fxcast.passes import compat
 from fxcast.passes.weight_cache import slot_for
 
 _LIBRARY = torch.library.Library("fxcast", "FRAGMENT")
 
 
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> compat.OpOverload:
+def define(
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    layout: torch.Tag = torch.Tag.flexible_layout,
+) -> compat.OpOverload:
     """Register `fxcast::schema`. `torch.library.custom_op` would add microseconds to each call."""
-    name = _LIBRARY.define(schema, tags=(torch.Tag.flexible_layout,))
+    name = _LIBRARY.define(schema, tags=(layout,))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fxcast::{name}", fake, lib=_LIBRARY)
     op: compat.OpOverload = getattr(torch.ops.fxcast, name).default
@@ -92,6 +98,14 @@ CACHED_CAST = _define_rounding("cached_cast")
 RUN = define(
     "run(str kernel, Tensor[] inputs, MemoryFormat? layout=None) -> Tensor[]", _run, _empty_outputs
 )
+
+RUN_PROVEN = define(
+    "run_proven(str kernel, Tensor[] inputs, int multiple, bool fits_32_bits) -> Tensor[]",
+    lambda kernel, inputs, *proofs: launch.run_proven(parse(kernel), Proofs(*proofs), inputs),
+    lambda kernel, inputs, *proofs: _empty_outputs(kernel, inputs, torch.contiguous_format),
+    torch.Tag.needs_contiguous_strides,
+)
+"""As RUN, for symbolic sizes of which `Proofs` hold."""
 
 RUN_GROUP = define(
     "run_group(str kernel, Tensor[] tensors) -> Tensor[]",

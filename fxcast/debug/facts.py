@@ -11,6 +11,7 @@ from torch import fx
 from fxcast.codegen import cpp_target, product, triton_target
 from fxcast.codegen.formats import BF16, FP16
 from fxcast.codegen.ir import Kernel, cast_kernel, parse
+from fxcast.codegen.proofs import NO_PROOFS, Proofs
 from fxcast.debug import compat
 from fxcast.passes import compat as graph_compat
 from fxcast.passes import nodes, ops
@@ -96,6 +97,9 @@ def kernel_sources(graph: fx.Graph) -> dict[str, str]:
     for node in graph.nodes:
         if node.target in (ops.RUN, ops.RUN_GROUP, ops.RUN_REUSING):
             found |= _source(parse(node.args[0]), nodes.value(node)[0].is_cpu)
+        elif node.target is ops.RUN_PROVEN:
+            proofs = Proofs(*node.args[2:])
+            found |= _source(parse(node.args[0]), nodes.value(node)[0].is_cpu, proofs)
         elif node.target is ops.PRODUCT:
             dtypes = nodes.dtype_of(node.args[1]), node.args[3]
             found[f"product-{'-'.join(map(dtype_name, dtypes))}.cpp"] = product.source(*dtypes)
@@ -110,14 +114,15 @@ def without_run_details(code: str) -> str:
     return re.sub(r"(?m)^# (AOT ID|kernel path):.*\n", "", code)
 
 
-def _source(kernel: Kernel, is_cpu: bool) -> dict[str, str]:
+def _source(kernel: Kernel, is_cpu: bool, proofs: Proofs = NO_PROOFS) -> dict[str, str]:
     formats = "-".join(format.name for format in kernel.formats)
-    name = f"{formats}-{hashlib.sha256(str(kernel).encode()).hexdigest()[:6]}"
+    identity = str(kernel) if proofs == NO_PROOFS else f"{kernel}; {proofs}"
+    name = f"{formats}-{hashlib.sha256(identity.encode()).hexdigest()[:6]}"
     if is_cpu:
-        return {f"{name}.cpp": cpp_target.source(kernel)}
+        return {f"{name}.cpp": cpp_target.source(kernel, proofs)}
     here = torch.cuda.is_available()
     hardware = triton_target.hardware_of(torch.device("cuda")) if here else (BF16, FP16)
-    return {f"{name}.triton.py": triton_target.source(kernel, hardware)}
+    return {f"{name}.triton.py": triton_target.source(kernel, hardware, proofs)}
 
 
 def _all_nodes(graph: fx.Graph) -> Iterator[fx.Node]:

@@ -15,6 +15,7 @@ from fxcast.codegen.emit import operands
 from fxcast.codegen.formats import E4M3, FP32, format_named
 from fxcast.codegen.ir import parse
 from fxcast.codegen.layout import tile_order
+from fxcast.codegen.proofs import NO_PROOFS, Proofs
 from fxcast.codegen.triton_conversions import hardware_formats
 from fxcast.codegen.triton_target import BLOCK, TritonKernel
 from tests.codegen import oracle
@@ -73,9 +74,11 @@ def pointers(kernel):
     return {name: triton_target.as_codes(torch.empty(0, dtype=dtypes[name])) for name in dtypes}
 
 
-def compile_ahead(kernel, capability=90, group=False, size=1 << 24):
+def compile_ahead(kernel, capability=90, group=False, size=1 << 24, proofs=NO_PROOFS):
     """The assembly for aligned pointers. No capability stands for AMD's gfx942."""
-    module = triton_target.load_module(triton_target.source(kernel, hardware_formats(capability)))
+    module = triton_target.load_module(
+        triton_target.source(kernel, hardware_formats(capability), proofs)
+    )
     if group:
         jobs = {"jobs": torch.empty(0, dtype=torch.int64), "count": 2}
         return compile_launch(module.group_kernel, jobs, capability)
@@ -225,6 +228,25 @@ def test_fp8_instructions_need_a_ptxas_that_compiles_them_right(version, trusted
 def test_indices_have_64_bits_only_where_they_need_them():
     assert "xi64>" not in compile_ahead(TO_BF16, size=2**31 - 1)["ttir"]
     assert "xi64>" in compile_ahead(TO_BF16, size=2**31)["ttir"]
+
+
+def test_each_proof_drops_a_mask_or_widens_an_access():
+    def loads(multiple):
+        ptx = compile_ahead(TO_BF16, proofs=Proofs(multiple))["ptx"]
+        return ptx.count("ld.global"), wide_accesses(ptx, "ld")
+
+    # A thread reads 16 elements, once in the body and once in the tail.
+    assert loads(1) == (4 + 16, 4)
+    assert loads(32) == (4 + 4, 8)
+    assert loads(BLOCK) == (4, 4)
+
+
+@pytest.mark.parametrize("proofs", [Proofs(32, fits_32_bits=True), Proofs(512)], ids=str)
+def test_a_proven_kernel_covers_each_tensor_and_no_more(proofs, interpreter):
+    size = 5 * proofs.multiple
+    x, out = torch.randn(size), torch.zeros(size + BLOCK, dtype=torch.bfloat16)
+    TritonKernel(TO_BF16, (), proofs).launch(x, out[:size])
+    assert torch.equal(out, torch.cat([x, torch.zeros(BLOCK)]).bfloat16())
 
 
 def test_tiles_read_any_strides(interpreter):

@@ -48,6 +48,17 @@ def test_weights_are_cast_by_one_launch_of_our_kernel(monkeypatch):
     assert "aten::_to_copy" not in names
 
 
+def test_a_proven_kernel_serves_every_size():
+    compiled = fxcast_compile(lambda x: x.to(torch.float8_e5m2), fullgraph=True)
+    with fxcast.explaining() as report:
+        for rows in (3, 5, 1000):
+            x = torch.randn(rows, 96)
+            torch._dynamo.mark_dynamic(x, 0)
+            assert torch.equal(compiled(x).float(), x.to(torch.float8_e5m2).float())
+    assert len(report.graphs) == 1
+    assert "a multiple of 32 elements" in str(report)
+
+
 def test_dynamic_shapes_compile_once():
     model = mlp()
     compiled = fxcast_compile(model, dynamic=True, fullgraph=True)

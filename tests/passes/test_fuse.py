@@ -198,3 +198,13 @@ def test_a_convolutions_weight_is_cast_straight_into_channels_last():
 return [%4]
 # fused: into the kernel fp32 -> bf16(in0)""",
     )
+
+
+def test_what_holds_for_every_size_is_proved():
+    x = torch.randn(5, 1024)
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=4096)
+    assert fused(lambda x: x.half(), x).endswith(
+        "proved contiguous, a multiple of 512 elements, below 2^31 elements"
+    )
+    assert fused(lambda x: x.half(), torch.randn(5, 7), dynamic=True).endswith("proved contiguous")
+    assert "proved" not in fused(lambda x: x.half(), torch.randn(5, 7).T, dynamic=True)
