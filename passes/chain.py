@@ -83,7 +83,7 @@ def chain_ending_in(root: fx.Node) -> Chain:
         tail.append(node)
         node, views = operand(node), []
         source = node
-        while source.target in _RELABELINGS:
+        while source.target in _RELABELINGS and len(views) < _MOST_STEPS:
             views.append(source)
             source = operand(source)
         if is_step(source):

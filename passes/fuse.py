@@ -12,6 +12,7 @@ traffic. The exception is fp8. On a CPU, Inductor converts it so slowly that spl
 in two is worth the traffic; on a GPU, it saturates where eager overflows.
 """
 
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -34,9 +35,29 @@ _SMALLEST_TO_SPLIT = 1 << 14
 # An H100 casts this many elements in about the time that Python takes to call our op.
 _SMALLEST_REUSED_ON_A_GPU = 1 << 24
 
+# All of a kernel's outputs take memory from the first one's place on.
+_MOST_OUTPUTS = 4
+
+Call = list[list[Chain]]
+"""For each output of one kernel, the chains that it serves."""
+
 
 def fuse(graph: fx.Graph, instruction_set: str, is_preview: bool = False) -> list[Decision]:
+    decisions: list[Decision] = []
     objections: dict[fx.Node, str] = {}
+    # A new call stores its operands and results, which can leave a chain beside it standing alone.
+    while fused := _fuse_chains(graph, instruction_set, is_preview, objections):
+        decisions += fused
+    return decisions + [
+        decide(cast, "left to Inductor", objections.get(cast) or _why_not_a_chain(cast))
+        for cast in nodes.casts(graph)
+    ]
+
+
+def _fuse_chains(
+    graph: fx.Graph, instruction_set: str, is_preview: bool, objections: dict[fx.Node, str]
+) -> list[Decision]:
+    """One sweep. It notes in `objections` why it left a cast."""
     siblings: dict[Hashable, list[Chain]] = defaultdict(list)
     taken: set[fx.Node] = set()
     # From the end, so that a chain is seen whole before its parts are.
@@ -47,26 +68,24 @@ def fuse(graph: fx.Graph, instruction_set: str, is_preview: bool = False) -> lis
         chain = chain_ending_in(node)
         objection = _objection(chain, instruction_set)
         if not objection and not is_preview:
-            proved = _prove([chain]) or proofs.NO_PROOFS
-            objection = launch.unsupported(_kernel([chain]), value(node).device, proved)
+            proved = _prove([[chain]]) or proofs.NO_PROOFS
+            objection = launch.unsupported(_kernel([[chain]]), value(node).device, proved)
         if objection:
             objections.update(dict.fromkeys(chain.casts, objection))
         else:
-            siblings[(*chain.inputs, _is_reusable(chain))].insert(0, chain)
+            siblings[(*chain.inputs, _is_reusable(chain))].append(chain)
             taken.update(chain.steps)
 
-    decisions = [decision for chains in siblings.values() for decision in _describe(chains)]
+    calls = [call for chains in siblings.values() for call in _share_calls(chains[::-1])]
+    decisions = [decision for call in calls for decision in _describe(call)]
     # Every call first, since one chain's root may be another's input.
-    results = [pair for chains in siblings.values() for pair in _insert_call(chains)]
+    results = [pair for call in calls for pair in _insert_call(call)]
     for root, result in results:
         root.replace_all_uses_with(result)
     for node in reversed(graph.nodes):
         if not node.users and (node in taken or nodes.is_view(node)):
             graph.erase_node(node)
-    return decisions + [
-        decide(cast, "left to Inductor", objections.get(cast) or _why_not_a_chain(cast))
-        for cast in nodes.casts(graph)
-    ]
+    return decisions
 
 
 def _is_fp8(cast: fx.Node) -> bool:
@@ -141,22 +160,33 @@ def _is_reusable(chain: Chain) -> bool:
     )
 
 
-def _kernel(chains: list[Chain]) -> Kernel:
-    return Kernel(tuple(map(dtype_of, chains[0].inputs)), tuple(one.output for one in chains))
+def _share_calls(chains: list[Chain]) -> list[Call]:
+    """Calls for chains of the same inputs. Equal results are one, unless the caller gets them."""
+    outputs: dict[Hashable, list[Chain]] = defaultdict(list)
+    for chain in chains:
+        outputs[chain.root if nodes.escapes(chain.root) else chain.output].append(chain)
+    served = list(outputs.values())
+    return [served[at : at + _MOST_OUTPUTS] for at in range(0, len(served), _MOST_OUTPUTS)]
 
 
-def _describe(chains: list[Chain]) -> list[Decision]:
-    casts = dict.fromkeys(cast for chain in chains for cast in chain.casts)
-    proved = f"; proved {found}" if (found := _prove(chains)) else ""
-    return [decide(cast, "fused", f"into the kernel {_kernel(chains)}{proved}") for cast in casts]
+def _kernel(call: Call) -> Kernel:
+    inputs = tuple(map(dtype_of, call[0][0].inputs))
+    return Kernel(inputs, tuple(chains[0].output for chains in call))
 
 
-def _prove(chains: list[Chain]) -> proofs.Proofs | None:
+def _describe(call: Call) -> list[Decision]:
+    casts = dict.fromkeys(cast for chain in itertools.chain(*call) for cast in chain.casts)
+    proved = f"; proved {found}" if (found := _prove(call)) else ""
+    why = f"into the kernel {_kernel(call)}{proved}"
+    return [decide(cast, "fused", why) for cast in casts]
+
+
+def _prove(call: Call) -> proofs.Proofs | None:
     """What holds for every size, if sizes are symbolic. A launch remembers static ones."""
-    tensors = [value(one) for one in chains[0].inputs]
+    tensors = [value(one) for one in call[0][0].inputs]
     size = tensors[0].numel()
     # Inductor chooses the layout around a convolution, and should stay free to.
-    if isinstance(size, int) or any(map(_touches_a_convolution, chains)):
+    if isinstance(size, int) or any(map(_touches_a_convolution, itertools.chain(*call))):
         return None
     shapes = [list(map(compat.expression, tensor.shape)) for tensor in tensors]
     strides = [list(map(compat.expression, tensor.stride())) for tensor in tensors]
@@ -171,21 +201,23 @@ def _touches_a_convolution(chain: Chain) -> bool:
     return any("convolution" in str(one.target) for one in (*sources, *nodes.readers(chain.root)))
 
 
-def _insert_call(chains: list[Chain]) -> list[tuple[fx.Node, fx.Node]]:
-    """Add one call for `chains`. Gives each root with the node that is to take its place."""
-    first = chains[0]
-    op = ops.RUN_REUSING if len(chains) == 1 and _is_reusable(first) else ops.RUN
-    layouts = [{"layout": layout} for layout in map(_layout_for_convolutions, chains) if layout]
-    arguments = (str(_kernel(chains)), first.inputs)
-    if op is ops.RUN and (proved := _prove(chains)):
-        call = nodes.insert(first.root, ops.RUN_PROVEN, *arguments, *proved, like=first.casts[0])
+def _insert_call(call: Call) -> list[tuple[fx.Node, fx.Node]]:
+    """Gives each chain's root with the node that is to take its place."""
+    first, arguments = call[0][0], (str(_kernel(call)), call[0][0].inputs)
+    op = ops.RUN_REUSING if len(call) == 1 and _is_reusable(first) else ops.RUN
+    if op is ops.RUN and (proved := _prove(call)):
+        node = nodes.insert(first.root, ops.RUN_PROVEN, *arguments, *proved, like=first.casts[0])
     else:
-        call = nodes.insert(first.root, op, *arguments, like=first.casts[0], **(layouts or [{}])[0])
+        layouts = filter(None, map(_layout_for_convolutions, itertools.chain(*call)))
+        layout = {"layout": chosen} if (chosen := next(layouts, None)) else {}
+        node = nodes.insert(first.root, op, *arguments, like=first.casts[0], **layout)
     pairs = []
-    for position, chain in enumerate(chains):
-        result = nodes.insert(chain.root, operator.getitem, call, position)
-        for view in chain.views:
-            assert callable(view.target)
-            result = nodes.insert(chain.root, view.target, result, *view.args[1:], like=view)
-        pairs.append((chain.root, result))
+    for position, chains in enumerate(call):
+        output = nodes.insert(chains[0].root, operator.getitem, node, position)
+        for chain in chains:
+            result = output
+            for view in chain.views:
+                assert callable(view.target)
+                result = nodes.insert(chain.root, view.target, result, *view.args[1:], like=view)
+            pairs.append((chain.root, result))
     return pairs

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from fxcast.codegen import layout
 from fxcast.codegen.formats import is_exact
 from fxcast.passes import compat, ops
 from fxcast.passes.compat import aten
@@ -17,6 +18,8 @@ MATRIX_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.b
 MATRIX_OPS = (*MATRIX_PRODUCTS, aten.convolution.default, aten.convolution_backward.default)
 
 _CASTS = (compat.CONVERT, ops.ROUND, ops.CACHED_CAST)
+
+_SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 
 # These describe one node's value. The rest, such as checkpointing's tags, holds for its stand-ins.
 _VALUE_META = ("val", "tensor_meta", "eager_input_vals", "unbacked_bindings")
@@ -79,6 +82,9 @@ def same_strides(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements are known to fill a stretch of memory, in any order of dimensions."""
+    is_static = all(isinstance(one, int) for one in (*tensor.shape, *tensor.stride()))
+    if is_static and layout.is_dense(tensor):  # a fake op takes a hundred times as long
+        return True
     with compat.faking(tensor):
         return same_strides(torch.empty_like(tensor), tensor)
 
@@ -102,13 +108,18 @@ def base_of(node: fx.Node) -> fx.Node:
     return node
 
 
+def aliases(node: fx.Node) -> Iterator[fx.Node]:
+    """`node`, its views, and theirs."""
+    pending = [node]
+    while pending:
+        yield (alias := pending.pop())
+        pending += [user for user in alias.users if is_view(user) and operand(user) is alias]
+
+
 def readers(node: fx.Node) -> Iterator[fx.Node]:
     """The nodes that read the elements of `node`, directly or through views."""
-    for user in node.users:
-        if is_view(user):
-            yield from readers(user)
-        elif user.target not in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default):
-            yield user
+    users = (user for alias in aliases(node) for user in alias.users)
+    return (user for user in users if not is_view(user) and user.target not in _SIZE_QUERIES)
 
 
 def escapes(node: fx.Node) -> bool:

@@ -1,6 +1,7 @@
 """The passes, in their order, and the one place that runs them."""
 
 import enum
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from fxcast.passes.fuse import fuse
 from fxcast.passes.group import group
 from fxcast.passes.lower import mark_origins, tag_casts
 from fxcast.passes.narrow import narrow
+from fxcast.passes.origin import origin_of
 from fxcast.passes.pin import pin
 from fxcast.passes.product import product
 from fxcast.passes.reuse import reuse
@@ -106,7 +108,20 @@ def run(graph: fx.Graph, level: Level, settings: Settings) -> Iterator[tuple[str
             decisions = each.run(graph)
         except Exception as error:
             raise PassError(
-                f"fxcast's pass {each.name!r} failed: {type(error).__name__}: {error}\n"
+                f"fxcast's pass {each.name!r} failed{_place(error)}: "
+                f"{type(error).__name__}: {error}\n"
                 f"To compile without it, pass options={{'disable': [{each.name!r}]}}."
             ) from error
         yield each.name, decisions
+
+
+def _place(error: Exception) -> str:
+    """The node that a failed pass was at: the first one that its innermost frame holds."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__package__") != __package__:
+            continue
+        for held in frame.f_locals.values():
+            if isinstance(held, fx.Node):
+                source = origin_of(held).source
+                return f" at the node {held.name!r}" + f" (from {source})" * bool(source)
+    return ""

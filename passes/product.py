@@ -34,15 +34,16 @@ _SMALLEST_FOR_PANELS = 1 << 18
 
 def product(graph: fx.Graph, emulated: Collection[torch.dtype]) -> list[Decision]:
     decisions = []
+    escaping = set(filter(nodes.escapes, nodes.casts(graph)))
     for node in list(graph.nodes):
         is_plain_product = node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs
         if is_plain_product and value(node).is_cpu and dtype_of(node) in _16_BIT:
-            decisions += _fuse_weight(node, dtype_of(node) in emulated)
+            decisions += _fuse_weight(node, dtype_of(node) in emulated, escaping)
     return decisions
 
 
-def _fuse_weight(node: fx.Node, is_emulated: bool) -> list[Decision]:
-    weight, transposed, cast = _trace_weight(operand(node, -1))
+def _fuse_weight(node: fx.Node, is_emulated: bool, escaping: set[fx.Node]) -> list[Decision]:
+    weight, transposed, cast = _trace_weight(operand(node, -1), escaping)
     # In training the cast is saved for backward, and the product reads that copy.
     stored = nodes.base_of(operand(weight)) if nodes.is_cast(weight) else weight
     if stored.op != "placeholder" or not _gains(node, is_emulated):
@@ -65,13 +66,13 @@ def _fuse_weight(node: fx.Node, is_emulated: bool) -> list[Decision]:
     return decisions
 
 
-def _trace_weight(node: fx.Node) -> tuple[fx.Node, bool, fx.Node | None]:
+def _trace_weight(node: fx.Node, escaping: set[fx.Node]) -> tuple[fx.Node, bool, fx.Node | None]:
     """The matrix behind `node`, whether it is transposed, and the cast on the way, if any."""
     transposed, cast = False, None
     while True:
         if node.target is aten.permute.default:
             transposed ^= node.args[1] not in ([0, 1], [-2, -1])
-        elif cast is None and nodes.is_cast(node) and not nodes.escapes(node):
+        elif cast is None and nodes.is_cast(node) and node not in escaping:
             cast = node
         else:
             return node, transposed, cast

@@ -12,6 +12,7 @@ Hoisting and sinking leave data movement on the narrow side. They decline where 
 would be cast than before, or where the caller could see a change of strides or aliasing.
 """
 
+import itertools
 from collections.abc import Hashable
 from typing import Any
 
@@ -44,6 +45,9 @@ _MOVEMENTS = (
     aten.index.Tensor,
     aten.index_select.default,
 )
+
+# Each move looks at all the views behind a cast, so without a limit the time would be quadratic.
+_MOST_VIEWS = 32
 
 
 def simplify(graph: fx.Graph) -> list[Decision]:
@@ -178,15 +182,12 @@ def _can_cross(movement: fx.Node, cast: fx.Node) -> bool:
 
 def _layout_is_private(result: fx.Node, movement: fx.Node) -> bool:
     """Whether nobody can tell if `result` changes between a view and a tensor of its own."""
-    return not nodes.is_view(movement) or not (nodes.escapes(result) or _is_restrided(result))
-
-
-def _is_restrided(node: fx.Node) -> bool:
-    """Whether some reader addresses the memory of `node` by explicit strides."""
-    return any(
-        "as_strided" in str(user.target) or (nodes.is_view(user) and _is_restrided(user))
-        for user in node.users
-    )
+    if not nodes.is_view(movement):
+        return True
+    aliases = list(itertools.islice(nodes.aliases(result), _MOST_VIEWS + 1))
+    # `as_strided` addresses the memory behind a view.
+    is_restrided = any("as_strided" in str(user.target) for one in aliases for user in one.users)
+    return len(aliases) <= _MOST_VIEWS and not is_restrided and not nodes.escapes(result)
 
 
 def _moved(movement: fx.Node) -> list[fx.Node]:

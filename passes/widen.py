@@ -107,7 +107,7 @@ def _shared_cast(
     op: compat.OpOverload, source: fx.Node, dtype: torch.dtype, before: fx.Node
 ) -> fx.Node:
     """The cast that an earlier op of the graph already uses, or else a new one."""
-    for user in source.users:
+    for user in reversed(source.users):  # such a cast is among the newest
         if user.target is op and user.args == (source, dtype) and user < before:
             return user
     return nodes.insert(before, op, source, dtype)

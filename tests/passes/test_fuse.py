@@ -208,3 +208,24 @@ def test_what_holds_for_every_size_is_proved():
     )
     assert fused(lambda x: x.half(), torch.randn(5, 7), dynamic=True).endswith("proved contiguous")
     assert "proved" not in fused(lambda x: x.half(), torch.randn(5, 7).T, dynamic=True)
+
+
+def test_a_chain_that_a_new_call_leaves_standing_alone_is_fused_too():
+    golden = fused(lambda x: x.half()[1:].to(torch.float8_e5m2).float().sin(), torch.randn(1 << 15))
+    assert "run('fp32 -> fp16(in0)'" in golden
+    assert "left to Inductor" not in golden
+
+
+def test_equal_results_are_computed_once_and_a_kernel_has_few_outputs():
+    def recurrence(x, w):
+        for _ in range(6):
+            x = (x @ w.half().T.float()).sin()
+        return x
+
+    x = torch.randn(4, 4)
+    assert (
+        fused(recurrence, x, x.clone(), disable=["simplify"]).count("run('fp32 -> fp32(fp16(in0))'")
+        == 1
+    )
+    returned = fused(lambda x: [x.half() for _ in range(6)], x)
+    assert [line.count("fp16(in0)") for line in returned.splitlines() if "= run" in line] == [4, 2]
