@@ -12,6 +12,8 @@ from torch._functorch import config as aot_config
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
+from fxcast.passes.compat import tracing_like_eager
+
 
 def inductor_option_names() -> list[str]:
     return torch._inductor.list_options()
@@ -105,8 +107,7 @@ def compile_with_inductor(
     patches = dict(patches)
     for name, run in hooks.items():
         patches[name] = _Hook(run, cache_key, patches.get(name, getattr(inductor_config, name)))
-    # Backward is traced as eager runs it: outside the forward's autocast.
-    with aot_config.patch(backward_pass_autocast="off"):
+    with tracing_like_eager():
         compiled: Any = compile_fx(module, inputs, inner_compile, config_patches=patches)
     return compiled  # type: ignore[no-any-return]
 

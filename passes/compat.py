@@ -1,19 +1,24 @@
 """The private torch APIs that the passes use, and nothing else."""
 
 import contextlib
+import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._functorch import config as aot_config
 from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor import lowering, pattern_matcher
 from torch._inductor.virtualized import V, ops
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["OpOverload"]
 
@@ -33,6 +38,43 @@ sort_topologically = pattern_matcher.stable_topological_sort
 def autocast_devices() -> list[str]:
     """The device types that have autocast rules."""
     return list(torch._C._autocast_supported_devices())
+
+
+@contextlib.contextmanager
+def tracing_like_eager() -> Iterator[None]:
+    """Have AOTAutograd's trace meet the autocast rules that eager meets.
+
+    Backward is traced as eager runs it, outside the forward's autocast. And `interpolate` is traced
+    through Python twins of its ops, which never call the overloads that have the rules.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(aot_config.patch(backward_pass_autocast="off"))
+        for op in _resizing_ops():
+            twins = {key: _casting_first(op, twin) for key, twin in op.py_kernels.items()}
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(op.py_kernels, twins))
+            op._dispatch_cache.clear()
+        yield
+
+
+@functools.cache
+def _resizing_ops() -> list[OpOverload]:
+    names = " ".join(torch._C._dispatch_get_all_op_names())
+    return [getattr(aten, name).vec for name in re.findall(r"aten::(_?upsample_\w+)\.vec", names)]
+
+
+def _casting_first(op: OpOverload, twin: Callable[..., Any]) -> Callable[..., Any]:
+    def call(x: torch.Tensor, *sizes: Any) -> Any:
+        if torch.is_autocast_enabled(x.device.type):
+            # What the dispatcher does with a small tensor of this kind.
+            shape, dtype, device = [2] * x.dim(), x.dtype, x.device
+            with _disable_current_modes(), no_python_dispatcher(), FakeTensorMode():
+                probe = torch.empty(shape, dtype=dtype, device=device)
+                dtype = op(probe, shape[2:], *sizes[1:-1], None).dtype
+            x = x.to(dtype)
+        return twin(x, *sizes)
+
+    return call
 
 
 def only_runs_subgraphs(node: fx.Node) -> bool:

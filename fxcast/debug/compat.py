@@ -8,7 +8,6 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx
-from torch._functorch import config as aot_config
 from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -16,6 +15,7 @@ from torch.utils import _python_dispatch, _pytree
 
 from fxcast.codegen import compat as codegen_compat
 from fxcast.compat import running_every_pass
+from fxcast.passes.compat import tracing_like_eager
 
 without_modes = _python_dispatch._disable_current_modes
 leaves = _pytree.tree_leaves
@@ -187,5 +187,5 @@ def trace_without_compiling(
         keep_inference_input_mutations=True,
     )
     rewrite("dynamo", module)
-    with running_every_pass(), aot_config.patch(backward_pass_autocast="off"):
+    with running_every_pass(), tracing_like_eager():
         return compiler(module, inputs)
