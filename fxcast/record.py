@@ -39,6 +39,7 @@ class GraphRecord:
     collectives: list[dict[str, Any]] = field(default_factory=list)
     code: dict[str, str] = field(default_factory=dict)
     ambient: str = "off"
+    ambient_regions: list[str] = field(default_factory=list)
     graph_break: dict[str, Any] | None = None
 
     def add(self, phase: str, name: str, graph: fx.Graph, decisions: list[Decision]) -> None:
@@ -101,7 +102,11 @@ def recorded(
         return
     folder = None if dump_dir is None else dump_folder(dump_dir)
     ambient = facts.ambient_precision()
-    record = GraphRecord(ambient=ambient, graph_break=facts.graph_break(module, ambient))
+    record = GraphRecord(
+        ambient=ambient,
+        ambient_regions=facts.ambient_regions(),
+        graph_break=facts.graph_break(module, ambient),
+    )
     try:
         with compat.running_every_pass():
             yield record

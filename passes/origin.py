@@ -74,21 +74,21 @@ def source_line(frames: tuple[Frame, ...]) -> str:
     return "{}:{}".format(*frames[-1]) if frames else ""
 
 
-def regions_around(frames: Iterable[Frame]) -> list[str]:
+def regions_around(frames: Iterable[Frame], pattern: str = r"autocast|\bamp\(") -> list[str]:
     """The `with autocast` lines around `frames`, outermost first. Dynamo does not record them."""
     return [
         f"{file}:{first}"
         for file, line in frames
-        for first, last in _regions_in(file)
+        for first, last in _regions_in(file, pattern)
         if first < line <= last
     ]
 
 
 @functools.lru_cache(maxsize=256)
-def _regions_in(file: str) -> list[tuple[int, int]]:
+def _regions_in(file: str, pattern: str) -> list[tuple[int, int]]:
     text = "".join(linecache.getlines(file))
     try:
-        tree = ast.parse(text if re.search(r"autocast|\bamp\(", text) else "")
+        tree = ast.parse(text if re.search(pattern, text) else "")
     except (SyntaxError, ValueError):
         return []
     return sorted(
@@ -96,7 +96,7 @@ def _regions_in(file: str) -> list[tuple[int, int]]:
         for statement in ast.walk(tree)
         if isinstance(statement, ast.With)
         for item in statement.items
-        if re.search(r"autocast|\bamp\(", ast.unparse(item.context_expr))
+        if re.search(pattern, ast.unparse(item.context_expr))
     )
 
 

@@ -37,6 +37,7 @@ def as_data(run: Data) -> Data:
         "version": VERSION,
         "graphs": len(graphs),
         "ambient": [graph["ambient"] for graph in graphs],
+        "ambient_regions": [graph.get("ambient_regions", []) for graph in graphs],
         "cast_counts": cast_counts(run),
         **{kind: every(run, kind) for kind in ("regions", "ops", "casts")},
         "graph_breaks": [graph["graph_break"] for graph in graphs if graph["graph_break"]],
@@ -90,7 +91,8 @@ def _first_screen(data: Data) -> Iterator[Text]:
     breaks, casts = data["graph_breaks"], data["casts"]
     inside = sum(one["in_region"] for one in breaks)
     yield line(f"Graphs: {data['graphs']}; breaks: {len(breaks)}, {inside} inside a region", "bold")
-    yield line(f"Caller's autocast: {', '.join(dict.fromkeys(data['ambient']))}")
+    ambient = dict.fromkeys(map(_ambient, data["ambient"], data["ambient_regions"]))
+    yield line(f"Caller's autocast: {'; '.join(ambient)}")
     yield line(f"Regions: {tally([one['what'].split()[0] for one in data['regions']])}")
     for phase in ("forward", "backward"):
         yield line(f"Ops, {phase}: {tally([op[phase] for op in data['ops'] if op[phase]])}")
@@ -107,6 +109,13 @@ def _first_screen(data: Data) -> Iterator[Text]:
             (*_place(one), one["conversion"], size(one["bytes"]), one["fate"]) for one in largest
         ]
         yield from table(("source", "module", "cast", "bytes", "fate"), rows)
+
+
+def _ambient(precision: str, regions: list[str]) -> str:
+    if not regions:
+        return precision
+    winner, *losers = map(short, reversed(regions))
+    return f"{precision}, from {winner}" + f", which wins over {', '.join(losers)}" * bool(losers)
 
 
 def _cast_table(casts: list[Data]) -> Iterator[Text]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,12 +19,21 @@ from fxcast.passes import nodes, ops
 from fxcast.passes.chain import is_step
 from fxcast.passes.listing import subgraphs
 from fxcast.passes.origin import is_torch, origin_of, regions_around, source_line
-from fxcast.passes.precision import ThreadState, dtype_name
+from fxcast.passes.precision import ThreadState, dtype_name, region_depth
 from fxcast.passes.transfer import transfers
 
 
 def ambient_precision() -> str:
     return str(ThreadState.current().precision)
+
+
+def ambient_regions() -> list[str]:
+    """The lines where the callers entered their regions, outermost first, if all are found."""
+    stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
+    frames = [frame for frame in reversed(stack) if not is_torch(frame[0])]
+    # A helper such as DeepSpeed's `autocast_if_enabled` may or may not have entered one.
+    candidates = regions_around(frames, r"\b(autocast|amp)\("), regions_around(frames)
+    return next((lines for lines in candidates if len(lines) == region_depth()), [])
 
 
 def graph_break(module: fx.GraphModule, ambient: str) -> dict[str, Any] | None:

@@ -8,7 +8,6 @@ import torch
 from torch import fx
 
 from fxcast.debug import compat
-from fxcast.passes.listing import subgraphs
 from fxcast.passes.pipeline import Level, Settings
 from fxcast.passes.precision import preserving_autocast
 from fxcast.record import GraphRecord, recorded, run_passes
@@ -41,18 +40,27 @@ def preview_on_cuda(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
             interpret(moved, fakes, Settings(is_preview=True), record)
 
 
+def deep_copy(module: fx.GraphModule) -> fx.GraphModule:
+    """The passes rewrite a graph and its subgraphs in place."""
+    twin = fx.GraphModule(module, copy.deepcopy(module.graph))
+    twin.meta = dict(module.meta)
+    for name, child in module.named_children():
+        if isinstance(child, fx.GraphModule):
+            setattr(twin, name, deep_copy(child))
+    return twin
+
+
 def _moved_to_cuda(module: fx.GraphModule) -> fx.GraphModule:
     def move(argument: Any) -> Any:
         if isinstance(argument, torch.device) and argument.type == "cpu":
             return torch.device("cuda", 0)
         return "cuda" if isinstance(argument, str) and argument == "cpu" else argument
 
-    moved = fx.GraphModule(module, copy.deepcopy(module.graph))
-    for node in moved.graph.nodes:
-        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), move)
-        # These are the dtypes that the CPU's rules gave.
-        node.meta.pop("example_value", None)
-    for name, _ in list(subgraphs(moved.graph)):
-        setattr(moved, name, _moved_to_cuda(getattr(module, name)))
-    moved.recompile()
+    moved = deep_copy(module)
+    for part in [one for one in moved.modules() if isinstance(one, fx.GraphModule)]:
+        for node in part.graph.nodes:
+            node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), move)
+            # These are the dtypes that the CPU's rules gave.
+            node.meta.pop("example_value", None)
+        part.recompile()
     return moved

@@ -4,7 +4,6 @@ Fusion keeps intermediates in fp32, so it can hide an overflow that eager hits, 
 eager's rounding avoids. Comparing which of the forward's results are finite shows both.
 """
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from fxcast.debug import compat
 from fxcast.debug.call import floats
 from fxcast.debug.events import Event
 from fxcast.debug.monitor import Monitor
+from fxcast.debug.preview import deep_copy
 from fxcast.debug.ranges import extremes, finite_extremes
 from fxcast.passes.origin import origin_of
 from fxcast.passes.precision import dtype_name
@@ -25,7 +25,7 @@ from fxcast.passes.precision import dtype_name
 def shadowed(
     monitor: Monitor, module: fx.GraphModule, inputs: Sequence[Any], **options: Any
 ) -> Callable[..., Any]:
-    eager = _deep_copy(module)
+    eager = deep_copy(module)
     written = [compat.was_written(node) for node in module.graph.find_nodes(op="placeholder")]
     with compat.without_modes():
         compiled = compile_graph(module, inputs, **options)
@@ -69,16 +69,6 @@ def _compare(
                 "Only the compiled graph hits this, here or before; eager's rounding hides it."
             )
             monitor.events.add(event)
-
-
-def _deep_copy(module: fx.GraphModule) -> fx.GraphModule:
-    """The passes rewrite a graph and its subgraphs in place."""
-    twin = fx.GraphModule(module, copy.deepcopy(module.graph))
-    twin.meta = dict(module.meta)
-    for name, child in module.named_children():
-        if isinstance(child, fx.GraphModule):
-            setattr(twin, name, _deep_copy(child))
-    return twin
 
 
 def _spare(argument: Any, is_written: bool) -> Any:

@@ -38,6 +38,7 @@ def summarize(record: "GraphRecord") -> Data:
     ]
     return {
         "ambient": record.ambient,
+        "ambient_regions": record.ambient_regions,
         "graph_break": record.graph_break,
         "regions": [_line(one) | asdict(one.region) for one in decisions if one.region],
         "ops": list(record.calls.values()),
