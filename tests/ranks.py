@@ -42,6 +42,13 @@ def _rank(folder, rank, world_size, function, args):
     os.environ.update(
         GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size)
     )
+    # The frameworks ask for these, though the ranks meet through a file.
+    os.environ.update(
+        LOCAL_WORLD_SIZE=str(world_size),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT="0",
+        OMP_NUM_THREADS="1",
+    )
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:

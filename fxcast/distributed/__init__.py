@@ -1,4 +1,4 @@
-"""Collectives that send fp8, and adapters that put them under DDP and FSDP2."""
+"""Collectives that send fp8, and adapters that put them under DDP, FSDP2 and ZeRO."""
 
 from fxcast.distributed.agreement import RankMismatchError
 from fxcast.distributed.collectives import (

@@ -32,10 +32,12 @@ class Feedback:
     """For each sum that this rank computes, on the way back."""
 
     @classmethod
-    def zeros(cls, like: Tensor, ranks: int) -> "Feedback":
-        size, chunk = like.numel(), CHUNK[like.device.type]
+    def zeros(cls, size: int, device: torch.device, ranks: int) -> "Feedback":
+        chunk = CHUNK[device.type]
         summed = size // chunk * share_of(chunk, ranks) + share_of(size % chunk, ranks)
-        return cls(*(like.new_zeros(count, dtype=torch.float32) for count in (size, summed)))
+        return cls(
+            *(torch.zeros(count, dtype=torch.float32, device=device) for count in (size, summed))
+        )
 
 
 @dataclass(frozen=True)

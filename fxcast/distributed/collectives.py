@@ -17,9 +17,10 @@ from torch import Tensor
 from fxcast.codegen.codec import DEFAULT_MIN_BYTES, Codec
 from fxcast.distributed import algorithms
 from fxcast.distributed.agreement import agree
+from fxcast.distributed.compat import native
 from fxcast.distributed.ledger import Ledger
 from fxcast.distributed.policy import Policy, factor_of, op_name
-from fxcast.distributed.transport import Work, default_group, finish, native, transport_for
+from fxcast.distributed.transport import Work, default_group, finish, transport_for
 from fxcast.distributed.verbatim import as_bytes, is_fp8
 
 Group = dist.ProcessGroup | None

@@ -1,15 +1,26 @@
-"""The private torch APIs that the adapters use, and nothing else."""
+"""What differs between releases of torch, and every private API of it that the adapters use."""
 
 import copy
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import GradBucket as GradBucket
 else:
     GradBucket = getattr(torch.distributed, "GradBucket", None)
+
+
+def native(collective: str) -> Callable[..., Any]:
+    """torch's "all_gather" or "reduce_scatter" on single tensors, which newer releases rename."""
+    old = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
+    function: Callable[..., Any] = getattr(dist, f"{collective}_single", None) or getattr(
+        dist, old[collective]
+    )
+    return function
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

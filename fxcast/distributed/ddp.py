@@ -49,7 +49,8 @@ class HookState(Handle):
         self.agree_with(self.group, model.device, adapter="DDP")
         for name, parameter in parameters.items():
             if self.error_feedback and isinstance(self.choose(parameter.dtype), Codec):
-                feedback = self._feedback[parameter] = Feedback.zeros(parameter, self.world_size)
+                feedback = Feedback.zeros(parameter.numel(), parameter.device, self.world_size)
+                self._feedback[parameter] = feedback
                 self.residuals |= {f"{name}/sent": feedback.sent, f"{name}/summed": feedback.summed}
 
     def choose(self, dtype: torch.dtype) -> Codec | str:

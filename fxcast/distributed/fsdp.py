@@ -10,9 +10,11 @@ from torch.distributed.fsdp import FSDPModule
 
 from fxcast.distributed import algorithms, compat
 from fxcast.distributed.algorithms import Feedback
+from fxcast.distributed.compat import native
 from fxcast.distributed.handle import Handle
 from fxcast.distributed.policy import Policy, factor_of
-from fxcast.distributed.transport import Work, finish, native, transport_for
+from fxcast.distributed.stand_in import CompressingGroup
+from fxcast.distributed.transport import finish, transport_for
 
 
 def compress_fsdp(
@@ -26,7 +28,7 @@ def compress_fsdp(
     if not units:
         raise TypeError(
             f"cannot compress a {type(model).__name__}: wrap the model in DistributedDataParallel, "
-            "or shard it with fully_shard, and pass the result"
+            "shard it with fully_shard, or give it to deepspeed.initialize, and pass the result"
         )
     handle = Handle(policy, error_feedback, dist.get_rank(), dist.get_world_size())
     layouts = {name: compat.sharding_of(module) for name, module in units.items()}
@@ -41,26 +43,27 @@ def compress_fsdp(
     for name, sharding in layouts.items():
         if sharding is None:
             continue
-        shard = torch.empty(sharding.shard_size, device=sharding.device)
         if sharding.shard_group is not None:
             residual = None
             if handle.error_feedback:
-                residual = shard.new_zeros(
-                    sharding.shard_group.size() * len(shard), dtype=torch.float32
-                )
+                size = sharding.shard_group.size() * sharding.shard_size
+                residual = torch.zeros(size, dtype=torch.float32, device=sharding.device)
                 handle.residuals[f"{name}/scattered"] = residual
             units[name].set_custom_reduce_scatter(_ReduceScatter(handle, residual))
             units[name].set_custom_all_gather(_AllGather(handle, all_gather))
         if sharding.replica_group is not None:
             feedback = None
             if handle.error_feedback:
-                feedback = Feedback.zeros(shard, sharding.replica_group.size())
+                feedback = Feedback.zeros(
+                    sharding.shard_size, sharding.device, sharding.replica_group.size()
+                )
                 handle.residuals |= {
                     f"{name}/sent": feedback.sent,
                     f"{name}/summed": feedback.summed,
                 }
+            # No hook replaces HSDP's all-reduce.
             compat.replace_replica_group(
-                units[name], _Replicas(handle, sharding.replica_group, feedback)
+                units[name], CompressingGroup(handle, sharding.replica_group, feedback)
             )
     return handle
 
@@ -125,32 +128,3 @@ class _ReduceScatter(_Collective):
             algorithms.reduce_scatter(transport, codec, out, values, factor, residual)
 
         return finish(transport.submit(job, [out, values]), async_op)
-
-
-class _Replicas(_Collective):
-    """Stands in for HSDP's group of replicas, since no hook replaces its all-reduce."""
-
-    def __init__(self, handle: Handle, group: dist.ProcessGroup, feedback: Feedback | None) -> None:
-        super().__init__(handle)
-        self.group, self.feedback = group, feedback
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "group"), name)
-
-    def allreduce(self, tensors: list[Tensor], options: Any) -> Any:
-        (values,), ranks = tensors, self.group.size()
-        codec = self.handle.policy.choose(values.dtype, len(values), ranks, options.reduceOp)
-        self.handle.ledger.count("all_reduce", ranks, values, codec)
-        if isinstance(codec, str):
-            return self.group.allreduce(tensors, options)
-        transport, factor = (
-            transport_for(self.group, values.device),
-            factor_of(options.reduceOp, ranks) or 1.0,
-        )
-        fits = self.feedback is not None and len(self.feedback.sent) == len(values)
-        gradients = [(values, self.feedback if fits else None)]
-        return Work(
-            transport.submit(
-                lambda: algorithms.all_reduce(transport, codec, gradients, factor), tensors
-            )
-        )

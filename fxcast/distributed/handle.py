@@ -14,6 +14,7 @@ from fxcast.distributed.policy import Policy
 from fxcast.distributed.transport import transport_for
 
 STATE_VERSION = 1
+WITHOUT_STATE = "It is safe to resume without it: one step's rounding error is then not fed back."
 
 
 class Handle:
@@ -40,7 +41,21 @@ class Handle:
         """A copy of this rank's error feedback. Every rank saves and loads its own."""
         residuals = {name: residual.clone() for name, residual in self.residuals.items()}
         # torch.distributed.checkpoint keeps one copy of each key, so the key names the rank.
-        return {"version": STATE_VERSION, "world_size": self.world_size, self._key: residuals}
+        return {"version": STATE_VERSION, "world_size": self.world_size, self.key: residuals}
+
+    def gather_state_dict(self) -> dict[str, Any]:
+        """Every rank's error feedback, on rank 0's CPU, for a checkpoint that is one file.
+
+        This is a collective. Ranks other than 0 get no feedback. Any rank can load the result.
+        """
+        parts: list[dict[str, Tensor]] = [{} for _ in range(self.world_size * (self.rank == 0))]
+        for name, residual in self.residuals.items():
+            copies = [torch.empty_like(residual) for _ in parts]
+            dist.gather(residual, copies or None, dst=0)
+            for part, copy in zip(parts, copies, strict=True):
+                part[name] = copy.cpu()
+        ranks = {_key(rank, self.world_size): part for rank, part in enumerate(parts)}
+        return {"version": STATE_VERSION, "world_size": self.world_size, **ranks}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restores `state_dict()`. If that does not fit, raises ValueError and changes nothing."""
@@ -49,15 +64,15 @@ class Handle:
             where = "the state" if name in saved else "this model"
             raise ValueError(
                 f"the compression state is of another model, or of another wire or error_feedback "
-                f"setting: only {where} has {name!r}. {_WITHOUT_STATE}"
+                f"setting: only {where} has {name!r}. {WITHOUT_STATE}"
             )
         for name, residual in self.residuals.items():
             if not isinstance(saved[name], Tensor) or not saved[name].isfinite().all():
-                raise ValueError(f"the compression state is damaged at {name!r}. {_WITHOUT_STATE}")
+                raise ValueError(f"the compression state is damaged at {name!r}. {WITHOUT_STATE}")
             if saved[name].shape != residual.shape:
                 raise ValueError(
                     f"the compression state is of another model: {name!r} has "
-                    f"{saved[name].numel()} elements, not {residual.numel()}. {_WITHOUT_STATE}"
+                    f"{saved[name].numel()} elements, not {residual.numel()}. {WITHOUT_STATE}"
                 )
         for name, residual in self.residuals.items():
             residual.copy_(saved[name])
@@ -69,8 +84,9 @@ class Handle:
         transport.submit(lambda: agree(transport, terms), []).wait()
 
     @property
-    def _key(self) -> str:
-        return f"rank {self.rank} of {self.world_size}"
+    def key(self) -> str:
+        """Where a state holds this rank's part."""
+        return _key(self.rank, self.world_size)
 
     def _own_part(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         if not isinstance(state, Mapping) or not {"version", "world_size"} <= state.keys():
@@ -83,16 +99,17 @@ class Handle:
         if state["world_size"] != self.world_size:
             raise ValueError(
                 f"the compression state was saved at world size {state['world_size']}, but the "
-                f"world size is now {self.world_size}. {_WITHOUT_STATE}"
+                f"world size is now {self.world_size}. {WITHOUT_STATE}"
             )
-        own = state.get(self._key)
+        own = state.get(self.key)
         if not isinstance(own, Mapping):
             others = ", ".join(key for key in map(str, state) if key.startswith("rank "))
             raise ValueError(
-                f"this is {self._key}, but the compression state is of {others or 'no rank'}; "
+                f"this is {self.key}, but the compression state is of {others or 'no rank'}; "
                 "save and load each rank's own"
             )
         return own
 
 
-_WITHOUT_STATE = "It is safe to resume without it: one step's rounding error is then not fed back."
+def _key(rank: int, world_size: int) -> str:
+    return f"rank {rank} of {world_size}"

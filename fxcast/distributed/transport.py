@@ -21,6 +21,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from fxcast.distributed.compat import native
+
 Wait = Callable[[], None]
 """Returns when an exchange has finished, or raises the process group's error."""
 
@@ -138,15 +140,6 @@ def default_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     if group is None:
         raise RuntimeError("call torch.distributed.init_process_group before fxcast.distributed")
     return group
-
-
-def native(collective: str) -> Callable[..., Any]:
-    """torch's "all_gather" or "reduce_scatter" on single tensors, which newer releases rename."""
-    old = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
-    function: Callable[..., Any] = getattr(dist, f"{collective}_single", None) or getattr(
-        dist, old[collective]
-    )
-    return function
 
 
 def _waiting(works: list[Any]) -> Wait:

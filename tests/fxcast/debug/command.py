@@ -30,13 +30,18 @@ def fxcast(folder, *arguments, stdin="", environment=None):
         return Finished(process.exitcode, streams[1].read_text(), streams[2].read_text())
 
 
-def under_torchrun(folder, *arguments):
+def torchrun(folder, *arguments):
     """What two ranks print, if both succeed."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    command = [*torchrun, "-m", "fxcast", *arguments]
-    return subprocess.check_output(command, cwd=folder, env=environment, timeout=400, text=True)
+    return subprocess.check_output(
+        [*command, *arguments], cwd=folder, env=environment, timeout=400, text=True
+    )
+
+
+def under_torchrun(folder, *arguments):
+    return torchrun(folder, "-m", "fxcast", *arguments)
 
 
 def line_of(path, marker):

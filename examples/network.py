@@ -1,0 +1,26 @@
+"""The model and the data that the training examples share."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Network(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.hidden, self.head = nn.Linear(768, 768), nn.Linear(768, 10)
+
+    def forward(self, x: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        return {"loss": nn.functional.cross_entropy(self.head(self.hidden(x).relu()), labels)}
+
+
+def samples(count: int = 2048) -> list[dict[str, Tensor]]:
+    rows = torch.randn(count, 768, generator=torch.Generator().manual_seed(0))
+    return [{"x": x, "labels": x[:10].argmax()} for x in rows]
+
+
+def report(loss: float, stats: dict) -> None:
+    if stats["rank"] == 0:
+        sent = stats["per_rank"]
+        print(
+            f"loss {loss:.2f}; sent {sent['bytes_after'] / sent['bytes_before']:.0%} of the bytes"
+        )

@@ -1,0 +1,1 @@
+"""One module for each training framework. Each needs its extra, and patches nothing."""

@@ -1,0 +1,89 @@
+"""fxcast under transformers' Trainer, whose `torch_compile_backend` refuses our name."""
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from fxcast.codegen.codec import DEFAULT_MIN_BYTES, check_wire
+from fxcast.distributed.compress import compress_unless_alone
+from fxcast.distributed.handle import Handle
+from fxcast.frameworks import state_file
+from fxcast.frameworks.accelerate import compile_in_place
+
+
+def attach(
+    trainer: Trainer,
+    wire: str | None = None,
+    *,
+    options: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> "Attachment":
+    """Compiles the trainer's model. With `wire` set, also compresses its gradients, which is lossy.
+
+    `options` are the backend's, and `settings` are those of `fxcast.distributed.compress`.
+    """
+    check_wire(wire, settings.get("wire_min_bytes", DEFAULT_MIN_BYTES))
+    attachment = Attachment(trainer, wire, options, settings)
+    attachment.compile()
+    trainer.add_callback(attachment)  # type: ignore[no-untyped-call]
+    train = trainer.train
+
+    # Callbacks are not told which checkpoint a run resumes from.
+    @functools.wraps(train)
+    def remembering(resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        attachment.resumed_from = resume_from_checkpoint
+        return train(resume_from_checkpoint, *args, **kwargs)
+
+    trainer.train = remembering  # type: ignore[method-assign]
+    return attachment
+
+
+class Attachment(TrainerCallback):
+    """The callback that `attach` adds. `handle` has the statistics, once training has begun."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        wire: str | None,
+        options: Mapping[str, Any] | None,
+        settings: Mapping[str, Any],
+    ) -> None:
+        self.handle: Handle | None = None
+        self.resumed_from: object = None
+        self._trainer, self._wire, self._options, self._settings = trainer, wire, options, settings
+        self._compiled: object = None
+        self._compressed: object = None
+
+    def compile(self) -> None:
+        """With `model_init`, each run has a new model."""
+        model: Any = self._trainer.model
+        if model is not self._compiled:
+            compile_in_place(self._trainer.accelerator, model, self._options)
+            self._compiled = model
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self.compile()
+        wrapped: Any = self._trainer.model_wrapped
+        if self._wire is not None and wrapped is not self._compressed:
+            self.handle = compress_unless_alone(wrapped, self._wire, **self._settings)
+            self._compressed = wrapped
+        if self.handle and self.resumed_from:
+            named = self.resumed_from if isinstance(self.resumed_from, str | os.PathLike) else None
+            state_file.load(self.handle, named or _checkpoint(args, state))
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        if self.handle and not args.save_only_model:
+            state_file.save(self.handle, _checkpoint(args, state))
+
+
+def _checkpoint(args: TrainingArguments, state: TrainerState) -> Path:
+    return Path(args.output_dir or "") / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
