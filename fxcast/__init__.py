@@ -3,10 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fxcast.versions import check_torch
+
 if TYPE_CHECKING:
     from fxcast.casts import cast
     from fxcast.quantization import Quantized, dequantize, quantize
     from fxcast.report import explain, explaining
+
+check_torch()
 
 __all__ = ["Quantized", "cast", "dequantize", "explain", "explaining", "quantize"]
 
