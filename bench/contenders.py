@@ -20,7 +20,9 @@ class Contender:
     """Config that Dynamo or AOTAutograd reads, which `options` does not reach."""
     trains: bool = True
 
-    def stepper(self, workload: Workload, device: str) -> Callable[[], Tensor]:
+    def stepper(
+        self, workload: Workload, device: str, dtype: torch.dtype = torch.bfloat16
+    ) -> Callable[[], Tensor]:
         model = workload.model
         call = (
             torch.compile(model, backend=self.backend, options=self.options)
@@ -32,7 +34,7 @@ class Contender:
             with (
                 self.setting(),
                 torch.set_grad_enabled(workload.trains),
-                torch.autocast(device, dtype=torch.bfloat16),
+                torch.autocast(device, dtype=dtype),
             ):
                 return workload.step(call)
 

@@ -8,7 +8,7 @@ from bench.contenders import CONTENDERS
 from bench.timing import Timing, measure
 from bench.workloads import WORKLOADS
 
-_MOST_ERROR = 1.25
+MOST_ERROR = 1.25
 """How much of eager autocast's own error against fp32 is allowed to fxcast."""
 
 
@@ -32,9 +32,7 @@ def time_workload(
             label: ((step().float() - exact).norm() / exact.norm()).item()
             for label, step in steps.items()
         }
-        if {"fxcast", "eager"} <= errors.keys() and errors["fxcast"] > _MOST_ERROR * errors[
-            "eager"
-        ]:
+        if {"fxcast", "eager"} <= errors.keys() and errors["fxcast"] > MOST_ERROR * errors["eager"]:
             raise AssertionError(f"{name}: fxcast is less accurate than eager: {errors}")
         return measure(steps, budget=10, warm_up=False), errors
 

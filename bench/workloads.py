@@ -7,7 +7,6 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import timm
 import torch
 import transformers
 from torch import Tensor, nn
@@ -40,18 +39,25 @@ def _distilgpt2(device: str, pretrained: bool, tokens: int) -> tuple[nn.Module, 
     return model.to(device).eval(), torch.tensor([text[:tokens]] * _batch(device), device=device)
 
 
+def _resnet18(device: str, pretrained: bool) -> nn.Module:
+    import timm  # it needs torchvision, which not every build of torch has
+
+    return timm.create_model("resnet18.a1_in1k", pretrained=pretrained).to(device)
+
+
 def _images(device: str, count: int, side: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     return torch.randn(count * _batch(device), 3, side, side, generator=generator).to(device)
 
 
-def _training(model: nn.Module, loss_of: Callable[[Model], Tensor]) -> Workload:
+def training(model: nn.Module, loss_of: Callable[[Model], Tensor]) -> Workload:
     def step(call: Model) -> Tensor:
         model.zero_grad()
         loss = loss_of(call)
         with torch.autocast(loss.device.type, enabled=False):
             loss.backward()
-        return torch.cat([parameter.grad.flatten()[:1024] for parameter in model.parameters()])
+        gradients = [one.grad for one in model.parameters() if one.grad is not None]
+        return torch.cat([gradient.flatten()[:1024] for gradient in gradients])
 
     return Workload(model, step, trains=True)
 
@@ -87,22 +93,22 @@ def gpt2_training(device: str, pretrained: bool = True) -> Workload:
         logits = call(ids, use_cache=False).logits
         return nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
 
-    return _training(model, loss_of)
+    return training(model, loss_of)
 
 
 def resnet(device: str, pretrained: bool = True) -> Workload:
     """ResNet-18 classifies 4 images of 224 x 224."""
-    model = timm.create_model("resnet18.a1_in1k", pretrained=pretrained).to(device).eval()
+    model = _resnet18(device, pretrained).eval()
     images = _images(device, 4, 224)
     return Workload(model, lambda call: call(images))
 
 
 def resnet_training(device: str, pretrained: bool = True) -> Workload:
     """ResNet-18's forward and backward on 4 images of 128 x 128."""
-    model = timm.create_model("resnet18.a1_in1k", pretrained=pretrained).to(device).train()
+    model = _resnet18(device, pretrained).train()
     images = _images(device, 4, 128)
     labels = torch.arange(len(images), device=device)
-    return _training(model, lambda call: nn.functional.cross_entropy(call(images), labels))
+    return training(model, lambda call: nn.functional.cross_entropy(call(images), labels))
 
 
 def vit(device: str, pretrained: bool = True) -> Workload:

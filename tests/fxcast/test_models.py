@@ -1,49 +1,38 @@
-"""Real architectures in small configurations. The pretrained ones are in examples/ and bench/."""
+"""Some of the zoo, in small configurations. `python -m bench.zoo` runs all of it, pretrained."""
 
-import copy
-
-import timm
+import pytest
 import torch
-import transformers
 
-import fxcast
-from tests.eager import amp, fxcast_compile, relative_error
-
-MOST_ERROR = 1.25
-"""Of eager autocast's own, against fp32."""
+from bench import zoo
+from bench.architectures import ARCHITECTURES, Size
+from bench.models import MOST_ERROR
+from tests.eager import BF16, FP16
 
 
-def test_gpt2_generates():
-    config = transformers.GPT2Config(n_layer=1, n_embd=128, n_head=2, vocab_size=500)
-    config.bos_token_id = config.eos_token_id = None
-    model, prompt = transformers.GPT2LMHeadModel(config).eval(), torch.randint(500, (1, 12))
-    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-    compiled = copy.deepcopy(model)
-    compiled.compile(backend="fxcast")
-    with amp(), fxcast.explaining() as report:
-        generated = compiled.generate(prompt, **options)
-
-    with torch.no_grad():
-        text = generated.sequences[:, :-1]
-        exact = model(text).logits[0, -4:]
-        with amp():
-            eager = model(text).logits[0, -4:]
-    error = relative_error(torch.cat(generated.logits), exact)
-    assert error <= MOST_ERROR * relative_error(eager, exact)
-    assert report.cast_counts()["in fxcast kernels"] >= 5 * len(report.graphs)
+@pytest.mark.parametrize(
+    ("name", "task", "dtype"),
+    [("llama", "inference", BF16), ("bert", "training", FP16), ("resnet", "training", BF16)],
+)
+def test_a_model_is_as_accurate_as_under_eager_autocast(name, task, dtype):
+    if name == "resnet":
+        pytest.importorskip("timm", reason="timm needs torchvision, which this torch lacks")
+    architecture = ARCHITECTURES[name](Size(small=True, layers=1))
+    result = zoo.compare(architecture, task, dtype, compilers=["fxcast"], timed=False)
+    assert result.errors["fxcast"] <= MOST_ERROR * result.errors["eager"]
+    assert not result.breaks["fxcast"]
+    assert result.casts["in fxcast kernels"] >= 5
 
 
-def test_a_resnet_block_takes_a_training_step():
-    block = timm.models.resnet.BasicBlock(16, 16)
-    x, target = torch.randn(2, 8, 16, 12, 12)
-
-    def gradients(call, mixed):
-        block.zero_grad()
-        with amp(enabled=mixed):
-            loss = torch.nn.functional.mse_loss(call(x), target)
-        loss.backward()
-        return torch.cat([parameter.grad.flatten() for parameter in block.parameters()])
-
-    exact = gradients(block, False)
-    error = relative_error(gradients(fxcast_compile(block, fullgraph=True), True), exact)
-    assert error <= MOST_ERROR * relative_error(gradients(block, True), exact)
+def test_each_miss_is_named():
+    good = zoo.Result(
+        errors={"eager": 1.0, "fxcast": 1.2, "Inductor": 9.0},
+        breaks={"fxcast": {"a"}, "Inductor": {"a", "b"}},
+        step_seconds={"fxcast": 1.0, "Inductor": 1.0},
+    )
+    assert good.misses() == []
+    good.errors["fxcast"], good.breaks["fxcast"], good.step_seconds["fxcast"] = (
+        torch.nan,
+        {"c"},
+        1.1,
+    )
+    assert good.misses() == ["less accurate", "more breaks", "slower"]

@@ -1,0 +1,110 @@
+"""Compares a case, compiled, with eager: dtypes, shapes, values and gradients."""
+
+import contextlib
+import warnings
+from dataclasses import replace
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from fxcast.debug.preview import interpret
+from fxcast.passes.pipeline import Settings
+from tests.eager import BF16, FP16, amp, no_weight_cache, relative_error
+from tests.op_database.cases import placed
+
+ROUNDINGS = 4
+"""A composite op rounds several times in eager, and a fused kernel only once."""
+FP32_ERROR = 1e-4
+
+
+def _preview(module, inputs):
+    return interpret(module, inputs, Settings(is_preview=True), None)
+
+
+# No code can be built for a fake GPU, so there each backend stops short of that.
+BACKENDS = {
+    "cpu": {"fxcast": "fxcast", "Inductor": "inductor"},
+    "cuda": {"fxcast": _preview, "Inductor": "aot_eager_decomp_partition"},
+}
+
+
+def failure(case, device, contender):
+    """What is wrong with the contender's results, or None."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            want = _results(case, device, None)
+        except RuntimeError:  # eager has no gradient for this sample
+            case = replace(case, differentiable=False)
+            want = _results(case, device, None)
+        try:
+            got = _results(case, device, BACKENDS[device][contender])
+        except Exception as caught:
+            error = getattr(caught, "inner_exception", caught)
+            return f"{type(error).__name__}: {str(error).strip().splitlines()[0][:120]}"
+    is_rounded = any(one.dtype in (BF16, FP16) for one in want[0])
+    got, want = tree_leaves(got), tree_leaves(want)
+    if len(got) != len(want):
+        return f"{len(got)} results, not {len(want)}"
+    for number, (ours, theirs) in enumerate(zip(got, want, strict=True)):
+        if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+            return f"result {number} is {_kind(ours)}, not {_kind(theirs)}"
+        # The results of an op that computes in fp32 are held to fp32's precision.
+        is_narrow = is_rounded or theirs.dtype in (BF16, FP16)
+        tolerance = ROUNDINGS * torch.finfo(case.dtype).eps / 2 if is_narrow else FP32_ERROR
+        if device == "cpu" and (problem := _difference(ours, theirs, tolerance)):
+            return f"result {number} {problem}"
+    return None
+
+
+def _kind(tensor):
+    return f"{tensor.dtype}{list(tensor.shape)}"
+
+
+def _difference(ours, theirs, tolerance):
+    if ours.is_complex():
+        ours, theirs = (torch.view_as_real(one.resolve_conj()) for one in (ours, theirs))
+    if not torch.equal(ours.isfinite(), theirs.isfinite()):
+        return "is finite elsewhere"
+    error = relative_error(ours, theirs)
+    return f"has a relative error of {error:.1e}" if error > tolerance else None
+
+
+def _results(case, device, backend):
+    """The outputs, and then the gradients. Autograd refuses fake CUDA tensors."""
+    trains, leaves = case.differentiable and device == "cpu", []
+
+    def leaf(x):
+        leaves.append(x.detach().clone().requires_grad_(trains and x.is_floating_point()))
+        return leaves[-1]
+
+    with placed(case.converted(leaf), device) as there, _like_eager():
+        flat, structure = tree_flatten((there.args, there.kwargs))
+
+        def call(*flat):
+            args, kwargs = tree_unflatten(flat, structure)
+            return there.function(*args, **kwargs)
+
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        with amp(case.dtype, device=device), no_weight_cache():
+            function = torch.compile(call, backend=backend, fullgraph=True) if backend else call
+            outputs = [one for one in tree_leaves(function(*flat)) if torch.is_tensor(one)]
+    if not (roots := [one for one in outputs if one.requires_grad]):
+        return outputs, []
+    generator = torch.Generator().manual_seed(1)
+    seeds = [torch.randn(one.shape, generator=generator).to(one.dtype) for one in roots]
+    torch.autograd.backward(roots, seeds)
+    wanted = [one for one in leaves if one.requires_grad]
+    return outputs, [torch.zeros_like(one) if one.grad is None else one.grad for one in wanted]
+
+
+@contextlib.contextmanager
+def _like_eager():
+    """Has Dynamo capture all that it can, and Inductor draw eager's random numbers."""
+    captures = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True}
+    with (
+        torch._dynamo.config.patch(allow_rnn=True, **captures),
+        torch._inductor.config.patch(fallback_random=True),
+    ):
+        yield

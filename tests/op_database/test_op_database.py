@@ -1,0 +1,45 @@
+"""A seeded sample of what `python -m tests.op_database` runs."""
+
+import pytest
+import torch
+
+from tests.op_database import compare
+from tests.op_database.cases import Case, cases
+
+
+@pytest.mark.parametrize(("device", "count"), [("cpu", 10), ("cuda", 25)])
+def test_no_failure_is_ours_alone(device, count):
+    found = cases(device, most=count)
+    failures = {case.name: (case, compare.failure(case, device, "fxcast")) for case in found}
+    failures = {name: pair for name, pair in failures.items() if pair[1]}
+    assert len(found) == count
+    assert len(failures) <= count // 5
+    for name, (case, ours) in failures.items():
+        assert compare.failure(case, device, "Inductor"), f"{name}: {ours}"
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic", "area"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_interpolate_meets_cudas_rules(mode, dtype):
+    x, how = torch.randn(1, 2, 4, 4, dtype=dtype), {"scale_factor": 2, "mode": mode}
+    case = Case("interpolate", torch.nn.functional.interpolate, (x,), how)
+    assert compare.failure(case, "cuda", "fxcast") is None
+
+
+@pytest.mark.parametrize(
+    ("device", "wrong", "said"),
+    [
+        ("cpu", lambda y: y.float(), "is torch.float32"),
+        ("cuda", lambda y: y.float(), "is torch.float32"),
+        ("cpu", lambda y: y * 1.05, "result 0 has a relative error"),
+        ("cpu", lambda y: 2 * y - y.detach(), "result 1 has a relative error"),
+    ],
+    ids=["dtype", "fake dtype", "value", "gradient"],
+)
+def test_a_wrong_backend_is_caught(device, wrong, said, monkeypatch):
+    def backend(module, inputs):
+        return lambda *args: list(map(wrong, module(*args)))
+
+    monkeypatch.setitem(compare.BACKENDS[device], "wrong", backend)
+    case = Case("mm", torch.mm, tuple(torch.randn(2, 4, 4)), {})
+    assert said in compare.failure(case, device, "wrong")
