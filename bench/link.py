@@ -11,14 +11,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-LINKS = {"loopback": None, "2 Gbit/s": "2gbit"}
+LINKS = {"loopback": None, "2 Gbit/s": 2_000_000_000}
 
 
 def run_on(link: str, module: str, ranks: int, **arguments: object) -> object:
     """What `module` returns on rank 0, through `serve`. Needs `unshare`, `ip` and `tc`."""
     setup = "ip link set lo up"
     if rate := LINKS[link]:
-        setup += f" && tc qdisc replace dev lo root tbf rate {rate} burst 1mb latency 200ms"
+        setup += f" && tc qdisc replace dev lo root tbf rate {rate}bit burst 1mb latency 200ms"
     unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
     with tempfile.TemporaryDirectory() as folder:

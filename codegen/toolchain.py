@@ -8,6 +8,7 @@ import os
 import platform
 import shlex
 import shutil
+import stat
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -43,10 +44,15 @@ def cache_directory() -> Path | None:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         directory = root.resolve() / f"kernels-{os.getuid()}"
         directory.mkdir(mode=0o700, exist_ok=True)
-        status = directory.stat()
+        own, around = directory.lstat(), directory.parent.stat()
     except (OSError, RuntimeError):
         return None
-    return directory if status.st_uid == os.getuid() and not status.st_mode & 0o022 else None
+    is_private = own.st_uid == os.getuid() and not own.st_mode & 0o022
+    # Whoever may rename it could put another in its place.
+    stays = around.st_uid in (0, os.getuid()) and (
+        around.st_mode & stat.S_ISVTX or not around.st_mode & 0o022
+    )
+    return directory if is_private and stays else None
 
 
 def load_library(source: str, flags: Sequence[str]) -> ctypes.CDLL:

@@ -35,11 +35,15 @@ def no_weight_cache():
         torch.set_autocast_cache_enabled(before)
 
 
+def _copy(x):
+    if isinstance(x, torch.nn.Parameter):
+        return torch.nn.Parameter(x.detach().clone(), x.requires_grad)
+    return x.detach().clone().requires_grad_(x.requires_grad)
+
+
 def outputs_and_gradients(function, inputs, region=contextlib.nullcontext, parameters=()):
     """Forward inside `region`, and backward outside it, on copies of `inputs`."""
-    inputs = tree_map_only(
-        torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), list(inputs)
-    )
+    inputs = tree_map_only(torch.Tensor, _copy, list(inputs))
     with region():
         outputs = tree_leaves(function(*inputs))
     wanted = [x for x in (*tree_leaves(inputs), *parameters) if getattr(x, "requires_grad", False)]

@@ -1,0 +1,82 @@
+"""Projects an all-reduce's time to many ranks, and checks the model: python -m bench.projection
+
+time = max(bytes that a rank sends / its link's speed, bytes of the tensors / local speed)
+       + messages that a rank sends * the cost of a message
+"""
+
+import argparse
+import math
+
+import torch
+import torch.distributed as dist
+
+import fxcast.distributed as fd
+from bench.link import LINKS, run_on, serve
+from bench.timing import measure
+from fxcast.codegen.codec import codec_for, share_of
+from fxcast.distributed.algorithms import CHUNK
+
+LOCAL_BYTES_A_SECOND = {"fp32": 1.05e9, "e4m3": 0.94e9}
+"""As measured on loopback, for torch's all-reduce and for the DDP hook."""
+SECONDS_A_MESSAGE = 20e-6
+"""Assumed: the ranks of one machine cannot show it."""
+
+_BUCKET = 25 << 18  # DDP's, in elements
+_BLOCK = [768] * 6 + [768 * 2304, 2304, 768 * 768, 768 * 3072, 3072, 3072 * 768]
+GPT2 = [50257 * 768, 1024 * 768, *_BLOCK * 12, 768, 768]
+"""The sizes of its parameters."""
+
+
+def bytes_sent(wire: str, sizes: list[int], ranks: int) -> float:
+    """By one rank. With fp8, each parameter gives each rank whole blocks."""
+    if wire == "fp32":
+        return 2 * (ranks - 1) / ranks * 4 * sum(sizes)
+    return 2 * (ranks - 1) * sum(codec_for(wire).row_bytes(share_of(n, ranks)) for n in sizes)
+
+
+def seconds(wire: str, sizes: list[int], ranks: int, bits_a_second: float) -> float:
+    on_the_link = 8 * bytes_sent(wire, sizes, ranks) / bits_a_second
+    local = 4 * sum(sizes) / LOCAL_BYTES_A_SECOND[wire]
+    rounds = math.ceil(sum(sizes) / (_BUCKET if wire == "fp32" else CHUNK["cpu"]))
+    return max(on_the_link, local) + 2 * (ranks - 1) * rounds * SECONDS_A_MESSAGE
+
+
+def _on_rank() -> dict[str, float]:
+    x = torch.zeros(_BUCKET)
+    calls = {"fp32": lambda: dist.all_reduce(x), "e4m3": lambda: fd.all_reduce(x, wire="e4m3")}
+    timings = measure(calls, rounds=5, budget=math.inf, sample_seconds=0)
+    return {wire: timing.median for wire, timing in timings.items()}
+
+
+def _check() -> None:
+    for link, rate in LINKS.items():
+        for ranks in (2, 3, 4) if rate else ():
+            for wire, measured in run_on(link, "bench.projection", ranks).items():
+                # All the ranks share the one shaped interface.
+                modelled = seconds(wire, [_BUCKET], ranks, rate / ranks)
+                print(
+                    f"{link}, {ranks} ranks, {wire}: measured {1e3 * measured:.0f} ms, "
+                    f"modelled {1e3 * modelled:.0f} ms ({modelled / measured - 1:+.0%})"
+                )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--gbits", type=float, nargs="+", default=[1, 10, 100], help="for a rank")
+    parser.add_argument("--check", action="store_true", help="measure 2 to 4 ranks beside it")
+    arguments = parser.parse_args()
+    if arguments.check:
+        return _check()
+    print("A projection for GPT-2 under DDP: e4m3's share of fp32's bytes, and its speed-up")
+    for ranks in (8, 32, 128, 512, 1024):
+        share = bytes_sent("e4m3", GPT2, ranks) / bytes_sent("fp32", GPT2, ranks)
+        gains = []
+        for gbits in arguments.gbits:
+            plain, fp8 = (seconds(wire, GPT2, ranks, 1e9 * gbits) for wire in ("fp32", "e4m3"))
+            gains.append(f"{plain / fp8:.1f}x at {gbits:g} Gbit/s")
+        print(f"{ranks:5} ranks: {share:.3f}; {', '.join(gains)}")
+    return None
+
+
+if __name__ == "__main__":
+    serve(_on_rank, main)

@@ -1,0 +1,119 @@
+"""A backend that runs each graph before and after each exact pass, and compares the bits."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import torch
+from torch import fx
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from fxcast.codegen import launch
+from fxcast.debug.compat import trace_without_compiling
+from fxcast.passes import compat, pipeline
+from fxcast.passes.pipeline import Level, Settings
+from tests.codegen.oracle import assert_same_bits, evaluate
+from tests.differential.programs import awkward
+from tests.eager import BF16, FP16
+
+REORDER_SUMS = ("product", "widen")
+"""These are compared with eager only, where a program's sums have one term that is not zero."""
+
+SETTINGS = Settings(emulated=(BF16, FP16))
+LEVELS = {"dynamo": Level.DYNAMO, "joint": Level.JOINT}
+
+
+def checking_backend(module, inputs):
+    return trace_without_compiling(module, inputs, _rewrite)
+
+
+@contextlib.contextmanager
+def without_building():
+    """Has kernels run as eager ops. Most chains are new, and the compiler would take the time."""
+
+    def run(kernel, inputs, outputs=None):
+        outputs = outputs or [
+            torch.empty_like(inputs[0], dtype=one.dtype) for one in kernel.outputs
+        ]
+        return list(map(torch.Tensor.copy_, outputs, evaluate(kernel, inputs)))
+
+    with mock.patch.multiple(
+        launch,
+        run=run,
+        run_proven=lambda kernel, proofs, inputs: run(kernel, inputs),
+        run_group=lambda kernel, tensors: [run(kernel, [one])[0] for one in tensors],
+        unsupported=lambda *_: None,
+    ):
+        yield
+
+
+def _rewrite(phase, module):
+    level, graph = LEVELS.get(phase, Level.SPLIT), module.graph
+    passes = [one for one in pipeline.passes(SETTINGS) if one.level is level]
+    if level is not Level.DYNAMO:
+        exact = [one for one in passes if one.name not in (*REORDER_SUMS, "lower")]
+        tags = [one for one in passes if one.name == "lower"]
+        _check(module, tags, [*([one] for one in exact), exact])
+    for one in passes:
+        _run_twice(one, graph)
+    graph.lint()
+    module.recompile()
+
+
+def _check(module, first, choices):
+    """Each choice of passes runs on a copy of its own."""
+    original, want = _text(module.graph), None
+    seen = {original}
+    for chosen in choices:
+        graph = copy.deepcopy(module.graph)
+        graph.owning_module = module
+        for one in first:
+            one.run(graph)
+        for one in chosen:
+            _run_twice(one, graph)
+        if (text := _text(graph)) not in seen:
+            seen.add(text)
+            want = want or _results(module, module.graph)
+            for ours, theirs in zip(_results(module, graph), want, strict=True):
+                try:
+                    with _disable_current_modes():
+                        assert_same_bits(ours, theirs)
+                except AssertionError as error:
+                    raise AssertionError(f"{[one.name for one in chosen]}: {error}") from None
+
+
+def _run_twice(one, graph):
+    if one.run(graph):
+        once = _text(graph)
+        one.run(graph)
+        assert _text(graph) == once, f"{one.name} changes the graph when it runs again"
+
+
+def _text(graph):
+    numbers = {node: f"%{number}" for number, node in enumerate(graph.nodes)}
+    return str(
+        [(node.target, fx.map_arg((node.args, node.kwargs), numbers.get)) for node in numbers]
+    )
+
+
+def _results(module, graph):
+    """The outputs for made-up inputs, and those inputs afterwards."""
+    with _disable_current_modes(), compat.without_autocast(), torch.no_grad():
+        placeholders = graph.find_nodes(op="placeholder")
+        inputs = [_made_up(node.meta["val"], seed) for seed, node in enumerate(placeholders)]
+        outputs = fx.Interpreter(module, graph=graph).run(*inputs, enable_io_processing=False)
+        tensors = [one for one in tree_leaves((outputs, inputs)) if torch.is_tensor(one)]
+        return [compat.collective_op("wait_tensor")(one).clone() for one in tensors]
+
+
+def _made_up(like, seed):
+    if isinstance(like, torch.SymInt):
+        return compat.example_size(like)
+    if not torch.is_tensor(like):
+        return compat.real_object(like)
+    shape, strides = ([*map(compat.example_size, sizes)] for sizes in (like.shape, like.stride()))
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if like.is_floating_point():
+        return awkward([span], like.dtype, seed).as_strided(shape, strides)
+    return (torch.arange(span) % 2).to(like.dtype).as_strided(shape, strides)

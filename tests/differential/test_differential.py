@@ -1,0 +1,122 @@
+"""Random programs give eager's results.
+
+FXCAST_PROGRAMS=N runs N through the passes, a tenth as many through the whole backend, and a
+fiftieth as many with collectives through both. FXCAST_SEED chooses other programs.
+"""
+
+import contextlib
+import gc
+import os
+import traceback
+
+import pytest
+import torch
+
+from tests.codegen.oracle import assert_same_bits
+from tests.differential import programs
+from tests.differential.exactness import checking_backend, without_building
+from tests.eager import (
+    ONE_BF16_ROUNDING,
+    amp,
+    assert_same,
+    no_weight_cache,
+    outputs_and_gradients,
+)
+from tests.ranks import run_ranks
+
+COUNT = int(os.environ.get("FXCAST_PROGRAMS", 100))
+SEED = int(os.environ.get("FXCAST_SEED", 0))
+OUTPUTS = 3
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Dynamo collects garbage after each compilation, and would walk all of torch each time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def batches(count, size):
+    return pytest.mark.parametrize(
+        ("count", "batch"), [(min(size, count - at), at // size) for at in range(0, count, size)]
+    )
+
+
+def through_the_passes(program):
+    compiled = torch.compile(program.define(), backend=checking_backend, dynamic=program.dynamic)
+    return without_building()(compiled)
+
+
+def through_the_backend(program):
+    options = {"numerics": "strict" if program.has_arithmetic else "default"}
+    return torch.compile(
+        program.define(), backend="fxcast", dynamic=program.dynamic, options=options
+    )
+
+
+def results(function, program, side):
+    @contextlib.contextmanager
+    def region():
+        ambient = amp(program.ambient) if program.ambient else contextlib.nullcontext()
+        with ambient, torch.set_grad_enabled(program.trains):
+            yield
+
+    return outputs_and_gradients(function, program.inputs(side), region)
+
+
+def compare(program, compile_it):
+    """Whether eager accepts `program`. If so, the results must be the same."""
+    torch.compiler.reset()
+    compiled = compile_it(program)
+    for side in (programs.SIDE, programs.SIDE + 6)[: 1 + program.dynamic]:
+        try:
+            with no_weight_cache():
+                want = results(program.define(), program, side)
+        except RuntimeError:  # such as for one 16-bit dtype concatenated in a region of the other
+            return False
+        got = results(compiled, program, side)
+        for ours, theirs in zip(got[:OUTPUTS], want, strict=False):
+            assert_same_bits(ours, theirs)
+            assert ours.stride() == theirs.stride()
+        # Gradients are sums, and AOTAutograd takes them in another order than eager.
+        assert_same(got[OUTPUTS:], want[OUTPUTS:], ONE_BF16_ROUNDING)
+    return True
+
+
+def mismatches(candidates, count, compile_it):
+    """What went wrong among the first `count` of `candidates` that eager accepts."""
+    found, tried = [], 0
+    for program in candidates:
+        try:
+            tried += compare(program, compile_it)
+        except Exception as error:
+            tried += 1
+            found.append(f"{program}\n{''.join(traceback.format_exception_only(error))}")
+        if tried == count:
+            return found
+    return [*found, f"eager accepts only {tried} programs of {count}"]
+
+
+def candidates(kind, count, batch, collectives=False):
+    return programs.generate(count + count // 3 + 4, f"{kind} {SEED} {batch}", collectives)
+
+
+@batches(COUNT, 50)
+def test_the_passes_change_no_bit(count, batch):
+    found = mismatches(candidates("passes", count, batch), count, through_the_passes)
+    assert not found, "\n\n".join(found)
+
+
+@batches(COUNT // 10, 10)
+def test_the_backend_changes_no_bit(count, batch):
+    found = mismatches(candidates("backend", count, batch), count, through_the_backend)
+    assert not found, "\n\n".join(found)
+
+
+@batches(COUNT // 50, 20)
+@pytest.mark.parametrize("compile_it", [through_the_passes, through_the_backend])
+def test_collectives_change_no_bit(count, batch, compile_it):
+    drawn = candidates(compile_it.__name__, count, batch, collectives=True)
+    found = [one for rank in run_ranks(2, mismatches, drawn, count, compile_it) for one in rank]
+    assert not found, "\n\n".join(found)

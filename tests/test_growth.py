@@ -1,0 +1,89 @@
+"""Work and memory grow no faster than graphs, and not at all with steps."""
+
+import gc
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+import fxcast.distributed as fd
+from bench import growth
+from fxcast.passes import pipeline
+from fxcast.passes.pipeline import Level
+from tests.eager import BF16, FP16, amp, assert_matches_eager
+from tests.fxcast.frameworks import task
+from tests.ranks import run_ranks
+
+
+def calls_for_a_node(shape, size):
+    """Calls of Python functions stand in for time, and are the same on any machine."""
+    is_dynamo = shape == "regions"
+    graph = growth.regions(size) if is_dynamo else growth.aten_graph(growth.SHAPES[shape], size)
+    nodes, calls = len(graph.nodes), 0
+
+    def count(frame, event, argument):
+        nonlocal calls
+        calls += event == "call"
+
+    sys.setprofile(count)
+    try:
+        for level in [Level.DYNAMO] if is_dynamo else [Level.JOINT, Level.SPLIT]:
+            list(pipeline.run(graph, level, growth.SETTINGS))
+    finally:
+        sys.setprofile(None)
+    return calls / nodes
+
+
+@pytest.mark.parametrize("shape", growth.SHAPES)
+def test_the_passes_work_is_linear(shape):
+    calls_for_a_node(shape, 20)
+    assert calls_for_a_node(shape, 1500) < 1.2 * calls_for_a_node(shape, 300)
+
+
+def test_200_nested_regions():
+    def nest(x, w):
+        regions = [amp((BF16, FP16)[depth % 2], enabled=depth % 3 > 0) for depth in range(200)]
+        results = []
+        for depth, region in enumerate(regions):
+            region.__enter__()
+            results += [x @ w] if depth in (0, 1, 100, 199) else []
+        for depth in reversed(range(200)):
+            results += [x @ w] if depth in (2, 99) else []
+            regions[depth].__exit__(None, None, None)
+        return results
+
+    x, w = torch.randint(-9, 9, (2, 4, 4)).float()
+    results = assert_matches_eager(nest, [x, w], fullgraph=True)
+    assert {one.dtype for one in results} == {torch.float32, BF16, FP16}
+
+
+def memory_over_steps():
+    model = DistributedDataParallel(task.Network())
+    handle = fd.compress(model, **task.EVERYTHING)
+    model.compile(backend="fxcast")
+    optimizer, readings = torch.optim.SGD(model.parameters(), lr=0.01), []
+    (batch,) = torch.utils.data.DataLoader(task.samples(1, 1), task.BATCH)
+    for step in range(1, 2001):
+        with amp():
+            loss = model(**batch)["loss"]
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if step in (200, 2000):
+            gc.collect()
+            resident = int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+            readings.append((len(gc.get_objects()), 1024 * resident))
+    return readings, handle.stats()["per_rank"]["compressed_calls"]
+
+
+def test_memory_is_flat_over_2000_steps_with_compression():
+    for ((objects, resident), (objects_later, resident_later)), calls in run_ranks(
+        2, memory_over_steps
+    ):
+        assert calls == 2000
+        # One object or one message kept for each step would be 1,800, or 9 MiB.
+        assert objects_later - objects < 200
+        assert resident_later - resident < 4 << 20
