@@ -93,7 +93,8 @@ FXCAST_INLINE Bytes narrow(Words first, Words second) {
   constexpr int16_t kInfinity = (2 * From::kBias + 1) << From::kMantissa;
   const auto round = [](SignedWords magnitude) FXCAST_LAMBDA {
     const auto up_to = [=](int code) FXCAST_LAMBDA {
-      return least(magnitude, SignedWords{} + int16_t(kRebias + (code << kDropped)));
+      const int16_t limit = kRebias + (code << kDropped);
+      return least(magnitude, SignedWords{} + limit);
     };
     constexpr int16_t kOffset = (1 << (kDropped - 1)) - 1 - kRebias;
     const SignedWords limited = up_to(To::kOverflowCode);

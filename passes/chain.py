@@ -81,8 +81,8 @@ def chain_ending_in(root: fx.Node) -> Chain:
     node = root
     while nodes.is_cast(node) and is_step(node) and len(tail) < _MOST_STEPS:
         tail.append(node)
-        node, views = operand(node), []
-        source = node
+        source = node = operand(node)
+        views: list[fx.Node] = []
         while source.target in _RELABELINGS and len(views) < _MOST_STEPS:
             views.append(source)
             source = operand(source)

@@ -143,7 +143,9 @@ def expression(size: int | torch.SymInt) -> sympy.Expr:
 
 def upper_bounds(size: torch.SymInt) -> Callable[[sympy.Expr], sympy.Expr]:
     """Bounds an expression by the ranges that the guards allow to the symbols of `size`'s graph."""
-    return lambda bounded: size.node.shape_env.bound_sympy(bounded).upper
+    guards = size.node.shape_env
+    assert guards is not None
+    return lambda bounded: guards.bound_sympy(bounded).upper
 
 
 @contextlib.contextmanager

@@ -44,16 +44,13 @@ def test_the_passes_work_is_linear(shape):
 
 
 def test_200_nested_regions():
-    def nest(x, w):
-        regions = [amp((BF16, FP16)[depth % 2], enabled=depth % 3 > 0) for depth in range(200)]
-        results = []
-        for depth, region in enumerate(regions):
-            region.__enter__()
-            results += [x @ w] if depth in (0, 1, 100, 199) else []
-        for depth in reversed(range(200)):
-            results += [x @ w] if depth in (2, 99) else []
-            regions[depth].__exit__(None, None, None)
-        return results
+    def nest(x, w, depth=0):
+        if depth == 200:
+            return []
+        innermost = amp((BF16, FP16)[depth // 10 % 2], enabled=depth % 3 > 0)
+        with amp(), amp(FP16), amp(), amp(), amp(enabled=False):  # noqa: SIM117
+            with amp(FP16), amp(FP16), amp(), amp(FP16), innermost:
+                return [x @ w, *nest(x, w, depth + 10), w @ x]
 
     x, w = torch.randint(-9, 9, (2, 4, 4)).float()
     results = assert_matches_eager(nest, [x, w], fullgraph=True)

@@ -30,7 +30,7 @@ def attach(
     check_wire(wire, settings.get("wire_min_bytes", DEFAULT_MIN_BYTES))
     attachment = Attachment(trainer, wire, options, settings)
     attachment.compile()
-    trainer.add_callback(attachment)  # type: ignore[no-untyped-call]
+    trainer.add_callback(attachment)
     train = trainer.train
 
     # Callbacks are not told which checkpoint a run resumes from.

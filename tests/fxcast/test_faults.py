@@ -53,9 +53,9 @@ class Caches:
             "TORCHINDUCTOR_CACHE_DIR": self.graphs,
         }
 
-    def start(self, before=nothing, **environment):
+    def start(self, before=nothing):
         # Inductor would otherwise spend seconds on finding the CPU's vector instructions.
-        everything = {"TORCHINDUCTOR_VEC_ISA_OK": 1, **self.environment, **environment}
+        everything = {"TORCHINDUCTOR_VEC_ISA_OK": 1, **self.environment}
         outcome = PROCESSES.SimpleQueue()
         texts = {name: str(value) for name, value in everything.items()}
         process = PROCESSES.Process(target=job, args=(outcome, texts, before))
@@ -67,8 +67,8 @@ class Caches:
 
         return finish
 
-    def run(self, before=nothing, **environment):
-        return self.start(before, **environment)()
+    def run(self, before=nothing):
+        return self.start(before)()
 
     def libraries(self):
         return sorted(self.kernels.glob("*/*.so"))
@@ -119,11 +119,16 @@ def test_a_cache_that_is_foreign_or_cut_short_costs_only_a_compilation(tmp_path)
     assert caches.run() == "compiled"
 
 
+def without_a_compiler():
+    os.environ["CXX"] = "no-such-compiler"
+    torch._inductor.config.cpp.cxx = (os.environ["CXX"],)  # it read the variable on import
+
+
 def test_without_a_compiler_the_error_says_so_on_a_cold_and_on_a_warm_cache(tmp_path):
     caches = Caches(tmp_path)
-    assert "C++ compiler" in caches.run(CXX="no-such-compiler")
+    assert "C++ compiler" in caches.run(without_a_compiler)
     assert caches.run() == "compiled"
-    assert "C++ compiler" in caches.run(CXX="no-such-compiler")
+    assert "C++ compiler" in caches.run(without_a_compiler)
     assert caches.run() == "hit"
 
 
@@ -151,17 +156,20 @@ def test_threads_call_one_model_under_different_autocast_states():
     model, x = torch.nn.Linear(128, 128), torch.randn(4, 128)
     compiled, together = fxcast_compile(model), threading.Barrier(3)
 
-    def serve(dtype):
+    def serve(call, dtype, times):
         with torch.no_grad(), amp(BF16 if dtype == FP32 else dtype, enabled=dtype != FP32):
-            want = model(x)
-            together.wait()
-            return [compiled(x) for _ in range(50)], want
+            return [call(x) for _ in range(times)]
 
+    def serve_together(dtype):
+        together.wait()
+        return serve(compiled, dtype, 50)
+
+    dtypes = (FP32, BF16, FP16)
     with ThreadPoolExecutor(3) as pool:
-        served = list(pool.map(serve, (FP32, BF16, FP16)))
-    assert [want.dtype for _, want in served] == [FP32, BF16, FP16]
-    for results, want in served:
-        assert_same(results, [want] * 50, torch.finfo(want.dtype).eps)
+        served = list(pool.map(serve_together, dtypes))
+    # Eager takes turns: its threads share one weight cache, which ignores the dtype.
+    for dtype, results in zip(dtypes, served, strict=True):
+        assert_same(results, serve(model, dtype, 1) * 50, torch.finfo(dtype).eps)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
