@@ -4,8 +4,6 @@ from dataclasses import asdict, dataclass, field
 
 from fxcast.debug.summary import Data
 
-_MOST_KEPT = 200
-
 _WIDER = "Keep this op in fp32 (torch.autocast(..., enabled=False) and .float()), or use bf16."
 _FIXES = {
     "overflow": _WIDER,
@@ -55,11 +53,9 @@ class Events:
     def add(self, event: Event) -> Event:
         """The event that is kept for this place."""
         key = (event.kind, event.op, event.source, event.module, event.phase)
-        kept = self._kept.get(key, event)
+        kept = self._kept.setdefault(key, event)
         if kept is not event:
             kept.count += 1
-        elif len(self._kept) < _MOST_KEPT:
-            self._kept[key] = event
         return kept
 
     def await_scaler(self, event: Event) -> None:

@@ -21,7 +21,6 @@ from fxcast.debug.summary import Data
 from fxcast.debug.training import Training
 from fxcast.passes.precision import dtype_name
 
-_MOST_SITES = 20_000
 # An op whose results are all subnormal has underflowed if it is this far from fp32's.
 _UNDERFLOW_ERROR = 0.1
 
@@ -153,10 +152,7 @@ class Monitor:
             return
         if is_cast and call.inputs[0].shape == call.output.shape:
             self._measure_cast(call, format, largest)
-        key = (call.site, call.name, format.name)
-        visits = (
-            self._errors.setdefault(key, [0, 0.0]) if len(self._errors) < _MOST_SITES else [0, 0.0]
-        )
+        visits = self._errors.setdefault((call.site, call.name, format.name), [0, 0.0])
         visits[0] += 1
         # Running an op twice is dear, so it is done at visits 1, 2, 4, 8 and so on.
         is_due = math.log2(visits[0]).is_integer() and not is_cast
@@ -180,8 +176,7 @@ class Monitor:
             if not rounds_down and call.output.untyped_storage() not in self._taints:
                 self.events.add(call.event("saturation", f"±{format.largest:g}"))
         key = (call.site, f"{dtype_name(source.dtype)} -> {format.name}")
-        if key in self._casts or len(self._casts) < _MOST_SITES:
-            self._casts.setdefault(key, CastRange(format)).add(source, call.output, largest)
+        self._casts.setdefault(key, CastRange(format)).add(source, call.output, largest)
 
     def _taint_of(self, tensor: Tensor) -> Event | None:
         return self._taints.get(tensor.untyped_storage())

@@ -20,8 +20,6 @@ FATES = {
     "left to Inductor": "left to Inductor",
 }
 
-_LONGEST_SOURCE = 1 << 20
-
 
 def summarize(record: "GraphRecord") -> Data:
     decisions = [decision for stage in record.stages for decision in stage.decisions]
@@ -54,7 +52,7 @@ def summarize(record: "GraphRecord") -> Data:
 def sources_of(lines: list[str]) -> dict[str, str]:
     """The text of each file that some `file:line` names."""
     files = dict.fromkeys(line.rpartition(":")[0] for line in lines if line)
-    return {file: "".join(linecache.getlines(file))[:_LONGEST_SOURCE] for file in files}
+    return {file: "".join(linecache.getlines(file)) for file in files}
 
 
 def _line(decision: Any) -> Data:

@@ -111,6 +111,18 @@ def test_a_casts_headroom_and_flushed_share():
     assert cast["histogram"] == {"-30": 2, "0": 1, "12": 1}
 
 
+def test_the_masks_of_a_deep_model_do_not_crowd_out_a_fault():
+    monitor, x = Monitor(Training(None)), torch.ones(2, 2)
+    layer = "x.masked_fill(torch.eye(2) > 0, -torch.inf).softmax(0)\n"
+    with compat.OpWatcher(monitor.watch):
+        exec(compile(layer * 300 + "(x * 1e5).half()", "deep.py", "exec"), {"torch": torch, "x": x})
+    found = monitor.to_dict()
+    assert len(found["masks"]) == 300
+    assert [(one["kind"], one["source"]) for one in found["faults"]] == [
+        ("cast overflow", "deep.py:301")
+    ]
+
+
 def test_memory_does_not_grow_with_steps(monkeypatch):
     monkeypatch.setattr("fxcast.debug.sites._REMEMBERED_NODES", 50)
     monitor, weight = Monitor(Training(None)), torch.ones(4, 4, requires_grad=True)
