@@ -1,24 +1,18 @@
 """The `fxcast` command. It imports torch only to run a program, so that help is instant."""
 
-import contextlib
-import json
-import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal, TextIO
+from typing import Annotated, Literal
 
 import typer
-from rich.text import Text
 
 from fxcast.debug import comms, diff, explanation, lint, numerics, stages
-from fxcast.debug.folder import DumpFolder, InputError, rank, read_dump, reading
+from fxcast.debug.folder import InputError, read_dump, reading
+from fxcast.debug.invocation import BAD_INPUT, Invocation
 from fxcast.debug.page import write_page
-from fxcast.debug.program import Program
-from fxcast.debug.summary import VERSION, Data
-from fxcast.debug.text import NOTHING_COMPILED, line, show
-
-FOUND, BAD_INPUT = 1, 2
+from fxcast.debug.summary import VERSION
+from fxcast.debug.text import line, show
 
 _EXIT_CODES = (
     "Exit status: the program's own if that is not 0; else 1 for findings that were to fail, or "
@@ -62,88 +56,6 @@ def _command(name: str, example: str) -> Callable[[Callable[..., None]], Callabl
     )
 
 
-class _Session:
-    """One command's way from its arguments to its output and exit status."""
-
-    def __init__(self, as_json: bool) -> None:
-        self.status, self._as_json = 0, as_json
-        self._damage: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        self._stdout: TextIO = sys.stdout
-        if as_json:
-            # By descriptor and for good, since C code, children and exit handlers print too.
-            self._stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
-            os.dup2(2, 1)
-
-    def obtain(
-        self,
-        target: list[str],
-        is_module: bool,
-        autocast: str | None,
-        output: Path | None,
-        steps: int | None,
-        select: Callable[[Data], Data] = lambda run: run,
-        **how: bool,
-    ) -> Data:
-        """The run that `target` names or makes, saved if that was asked."""
-        path = Path(target[0])
-        if not is_module and path.is_dir():
-            self._damage = reading(path)
-            with reading(path):
-                run = select(read_dump(path))
-            folder = DumpFolder(output) if output else None
-        else:
-            program = Program(target[0], target[1:], is_module, autocast)
-            program.check()
-            folder = DumpFolder(output) if output else None  # before the run, which may be long
-            from fxcast.debug.gather import gather
-
-            run, self.status = gather(program, steps=steps, progress=_progress, **how)
-            try:
-                run = select(run)
-            except InputError:
-                _save(run, folder)  # a mistyped filter loses nothing
-                raise
-        _save(run, folder)
-        return run
-
-    def finish(
-        self,
-        data: Callable[[], Data],
-        text: Callable[[], Iterable[Text]],
-        fails: Callable[[Data], object] = lambda _: False,
-    ) -> None:
-        with self._damage:
-            found = data()
-            lines = [] if self._as_json else list(text())
-            failed = fails(found)
-        sys.stdout.flush()
-        with contextlib.suppress(BrokenPipeError):
-            if rank() and found.get("faults"):
-                show([line(f"Rank {rank()}:", "bold"), *text()], sys.stderr)
-            elif not rank() and self._as_json:
-                print(json.dumps(found, indent=1), file=self._stdout, flush=True)
-            elif not rank():
-                show(lines, self._stdout)
-        raise typer.Exit(self.status or (FOUND if failed else 0))
-
-
-def _save(run: Data, folder: DumpFolder | None) -> None:
-    if folder:
-        for graph in run["graphs"]:
-            folder.add_graph(graph)
-        folder.add_run(run)
-
-
-def _progress(message: str) -> None:
-    if not rank():
-        show([line(f"fxcast: {message}", "dim")], sys.stderr)
-
-
-def _warn_if_empty(run: Data, as_json: bool) -> None:
-    if as_json and not run["graphs"]:
-        _progress(NOTHING_COMPILED)
-
-
 @_command("dump", "fxcast dump --stage simplify --module encoder -o dump/ train.py")
 def _dump(
     target: Target,
@@ -165,8 +77,8 @@ def _dump(
     autocast: Autocast = None,
 ) -> None:
     """Each graph after each pass, and the generated code. Printed, unless -o is given."""
-    session = _Session(as_json)
-    run = session.obtain(
+    invocation = Invocation(as_json)
+    run = invocation.obtain(
         target,
         is_module,
         autocast,
@@ -175,9 +87,11 @@ def _dump(
         lambda run: stages.select(run, stage or (), module),
         on_cuda=bool(device),
     )
-    _warn_if_empty(run, as_json)
+    invocation.warn_if_empty(run)
     saved = [line(f"Graphs written to {output}: {len(run['graphs'])}")]
-    session.finish(lambda: run, lambda: saved if output and run["graphs"] else stages.as_text(run))
+    invocation.finish(
+        lambda: run, lambda: saved if output and run["graphs"] else stages.as_text(run)
+    )
 
 
 @_command("explain", "fxcast explain --steps 1 train.py")
@@ -190,10 +104,10 @@ def _explain(
     autocast: Autocast = None,
 ) -> None:
     """Autocast regions, each op's dtype, and what became of each cast."""
-    session = _Session(as_json)
-    run = session.obtain(target, is_module, autocast, output, steps)
-    _warn_if_empty(run, as_json)
-    session.finish(lambda: explanation.as_data(run), lambda: explanation.as_text(run))
+    invocation = Invocation(as_json)
+    run = invocation.obtain(target, is_module, autocast, output, steps)
+    invocation.warn_if_empty(run)
+    invocation.finish(lambda: explanation.as_data(run), lambda: explanation.as_text(run))
 
 
 @_command("numerics", "fxcast numerics --steps 100 train.py")
@@ -207,9 +121,9 @@ def _numerics(
     autocast: Autocast = None,
 ) -> None:
     """The line at which values first overflow, vanish or become NaN."""
-    session = _Session(as_json)
-    run = session.obtain(target, is_module, autocast, output, steps, watch_values=True)
-    session.finish(
+    invocation = Invocation(as_json)
+    run = invocation.obtain(target, is_module, autocast, output, steps, watch_values=True)
+    invocation.finish(
         lambda: numerics.as_data(run),
         lambda: numerics.as_text(run),
         lambda data: fail and data["faults"],
@@ -230,10 +144,10 @@ def _lint(
     autocast: Autocast = None,
 ) -> None:
     """Habits that cost precision or time, each with its fix."""
-    session, failing = _Session(as_json), lint.codes_for(fail_on or ())
-    run = session.obtain(target, is_module, autocast, output, steps)
-    _warn_if_empty(run, as_json)
-    session.finish(
+    invocation, failing = Invocation(as_json), lint.codes_for(fail_on or ())
+    run = invocation.obtain(target, is_module, autocast, output, steps)
+    invocation.warn_if_empty(run)
+    invocation.finish(
         lambda: lint.as_data(run),
         lambda: lint.as_text(run),
         lambda data: any(one["code"] in failing for one in data["findings"]),
@@ -250,16 +164,18 @@ def _comms(
     autocast: Autocast = None,
 ) -> None:
     """Each collective's dtype and bytes, before and after fxcast."""
-    session = _Session(as_json)
-    run = session.obtain(target, is_module, autocast, output, steps)
-    session.finish(lambda: comms.as_data(run), lambda: comms.as_text(run))
+    invocation = Invocation(as_json)
+    run = invocation.obtain(target, is_module, autocast, output, steps)
+    invocation.finish(lambda: comms.as_data(run), lambda: comms.as_text(run))
 
 
 @_command("diff", "fxcast diff dump/graph0/04-joint-lower.txt dump/graph0/06-joint-simplify.txt")
 def _diff(first: Path, second: Path, as_json: AsJson = False) -> None:
     """Compare two stage files or two dump folders, ignoring how nodes are numbered."""
     data = diff.as_data(first, second)
-    _Session(as_json).finish(lambda: data, lambda: diff.as_text(data), lambda data: data["changes"])
+    Invocation(as_json).finish(
+        lambda: data, lambda: diff.as_text(data), lambda data: data["changes"]
+    )
 
 
 @_command("report", "fxcast numerics -o dump/ train.py && fxcast report dump/")
@@ -277,7 +193,7 @@ def _report(
     )
     with reading(folder):
         write_page(read_dump(folder), page)
-    _Session(as_json).finish(
+    Invocation(as_json).finish(
         lambda: {"version": VERSION, "page": str(page)}, lambda: [line(f"Wrote {page}")]
     )
 
@@ -285,11 +201,11 @@ def _report(
 @_command("doctor", "fxcast doctor --json")
 def _doctor(as_json: AsJson = False) -> None:
     """Versions, CPU features, compiler and GPU, and which kernels will run."""
-    session = _Session(as_json)
+    invocation = Invocation(as_json)
     from fxcast.debug import doctor
 
     data = doctor.as_data()
-    session.finish(lambda: data, lambda: doctor.as_text(data))
+    invocation.finish(lambda: data, lambda: doctor.as_text(data))
 
 
 def main() -> None:

@@ -16,10 +16,11 @@ def check_torch() -> None:
     except importlib.metadata.PackageNotFoundError:
         return  # a source tree on the path, or no torch at all, which its import will say
     release = tuple(map(int, re.findall(r"\d+", installed)[:2]))
+    oldest, newest = ("{}.{}".format(*one) for one in (OLDEST, NEWEST))
     problem = (
-        "fxcast supports torch {}.{} to {}.{}, but this is torch {}. Install a supported one: "
-        "pip install 'torch>={}.{},<{}.{}'"
-    ).format(*OLDEST, *NEWEST, installed, *OLDEST, NEWEST[0], NEWEST[1] + 1)
+        f"fxcast supports torch {oldest} to {newest}, but this is torch {installed}. "
+        f"Install a supported one: pip install 'torch>={oldest},<{NEWEST[0]}.{NEWEST[1] + 1}'"
+    )
     if release < OLDEST:
         raise ImportError(problem)
     if release > NEWEST:

@@ -156,8 +156,7 @@ def _read_manifest(path: Path) -> Data:
 
 def _inside(folder: Path, name: str) -> Path:
     """A file that a dump names. It may not lead out of the folder, by its name or by a link."""
-    if not _OUR_FILE.fullmatch(name) or not (folder / name).resolve().is_relative_to(
-        folder.resolve()
-    ):
+    path = folder / name
+    if not _OUR_FILE.fullmatch(name) or not path.resolve().is_relative_to(folder.resolve()):
         raise InputError(f"the dump in {folder} is damaged (it names {name!r}); make it again")
-    return folder / name
+    return path

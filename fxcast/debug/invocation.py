@@ -1,0 +1,101 @@
+"""What every command does: obtains a run, saves it, prints a view of it, and exits."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TextIO
+
+import typer
+from rich.text import Text
+
+from fxcast.debug.folder import DumpFolder, InputError, rank, read_dump, reading
+from fxcast.debug.program import Program
+from fxcast.debug.summary import Data
+from fxcast.debug.text import NOTHING_COMPILED, line, show
+
+FOUND, BAD_INPUT = 1, 2
+
+
+class Invocation:
+    """One command's way from its arguments to its output and exit status."""
+
+    def __init__(self, as_json: bool) -> None:
+        self.status, self._as_json = 0, as_json
+        self._damage: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        self._stdout: TextIO = sys.stdout
+        if as_json:
+            # By descriptor and for good, since C code, children and exit handlers print too.
+            self._stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
+            os.dup2(2, 1)
+
+    def obtain(
+        self,
+        target: list[str],
+        is_module: bool,
+        autocast: str | None,
+        output: Path | None,
+        steps: int | None,
+        select: Callable[[Data], Data] = lambda run: run,
+        **how: bool,
+    ) -> Data:
+        """The run that `target` names or makes, saved if that was asked."""
+        path = Path(target[0])
+        if not is_module and path.is_dir():
+            self._damage = reading(path)
+            with reading(path):
+                run = select(read_dump(path))
+            folder = DumpFolder(output) if output else None
+        else:
+            program = Program(target[0], target[1:], is_module, autocast)
+            program.check()
+            folder = DumpFolder(output) if output else None  # before the run, which may be long
+            from fxcast.debug.gather import gather
+
+            run, self.status = gather(program, steps=steps, progress=_progress, **how)
+            try:
+                run = select(run)
+            except InputError:
+                _save(run, folder)  # a mistyped filter loses nothing
+                raise
+        _save(run, folder)
+        return run
+
+    def warn_if_empty(self, run: Data) -> None:
+        """The text says so itself, and JSON has no place for it."""
+        if self._as_json and not run["graphs"]:
+            _progress(NOTHING_COMPILED)
+
+    def finish(
+        self,
+        data: Callable[[], Data],
+        text: Callable[[], Iterable[Text]],
+        fails: Callable[[Data], object] = lambda _: False,
+    ) -> None:
+        with self._damage:
+            found = data()
+            lines = [] if self._as_json else list(text())
+            failed = fails(found)
+        sys.stdout.flush()
+        with contextlib.suppress(BrokenPipeError):
+            if rank() and found.get("faults"):
+                show([line(f"Rank {rank()}:", "bold"), *text()], sys.stderr)
+            elif not rank() and self._as_json:
+                print(json.dumps(found, indent=1), file=self._stdout, flush=True)
+            elif not rank():
+                show(lines, self._stdout)
+        raise typer.Exit(self.status or (FOUND if failed else 0))
+
+
+def _save(run: Data, folder: DumpFolder | None) -> None:
+    if folder:
+        for graph in run["graphs"]:
+            folder.add_graph(graph)
+        folder.add_run(run)
+
+
+def _progress(message: str) -> None:
+    if not rank():
+        show([line(f"fxcast: {message}", "dim")], sys.stderr)
