@@ -6,7 +6,7 @@ Transformers keep their first `layers` blocks: the rest repeat them, and only ad
 import copy
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -36,6 +36,8 @@ class Architecture:
     pretrained: bool = False
     infer: Callable[[Call], Tensor] | None = None
     """What inference runs, if not `logits`."""
+    draws: int = 3
+    """How many inputs the error is taken over."""
 
     def vary(self) -> None:
         """Overwrites the input with another of its kind."""
@@ -67,10 +69,8 @@ def _classifier(model: nn.Module, pretrained: bool = False, side: int = 64) -> A
 def gpt2(size: Size) -> Architecture:
     name = "distilbert/distilgpt2"
     narrow = {"n_embd": 128, "n_head": 4, "vocab_size": 256}
-    model, ids = (
-        _load(transformers.GPT2LMHeadModel, name, size, ["n_layer"], **narrow),
-        _ids(name, size),
-    )
+    model = _load(transformers.GPT2LMHeadModel, name, size, ["n_layer"], **narrow)
+    ids = _ids(name, size)
     return Architecture(model, ids, lambda call: call(ids, use_cache=False).logits, not size.small)
 
 
@@ -153,10 +153,8 @@ def wav2vec2(size: Size) -> Architecture:
 def vit(size: Size) -> Architecture:
     name, narrow = "google/vit-base-patch16-224", {**_NARROW, "num_labels": 100}
     kind = transformers.ViTForImageClassification
-    model, images = (
-        _load(kind, name, size, ["num_hidden_layers"], **narrow),
-        torch.randn(2, 3, 48, 48),
-    )
+    model = _load(kind, name, size, ["num_hidden_layers"], **narrow)
+    images = torch.randn(2, 3, 48, 48)
     return Architecture(
         model,
         images,
@@ -171,7 +169,9 @@ def resnet(size: Size) -> Architecture:
     if size.small:
         block = timm.models.resnet.BasicBlock
         return _classifier(timm.models.ResNet(block, (1,) * 4, channels=(16, 16, 32, 32)), side=32)
-    return _classifier(timm.create_model("resnet18.a1_in1k", pretrained=True), pretrained=True)
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    # Small batch statistics amplify roundings: the gradients' error varies twofold by input.
+    return replace(_classifier(model, pretrained=True), draws=12)
 
 
 def convnext(size: Size) -> Architecture:
@@ -199,20 +199,5 @@ def swin(size: Size) -> Architecture:
     return _classifier(model, side=32)
 
 
-ARCHITECTURES = {
-    each.__name__: each
-    for each in (
-        gpt2,
-        llama,
-        mixtral,
-        bert,
-        t5,
-        whisper,
-        wav2vec2,
-        vit,
-        resnet,
-        convnext,
-        lstm,
-        swin,
-    )
-}
+_TRANSFORMERS = (gpt2, llama, mixtral, bert, t5, whisper, wav2vec2, vit)
+ARCHITECTURES = {each.__name__: each for each in (*_TRANSFORMERS, resnet, convnext, lstm, swin)}

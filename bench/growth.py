@@ -96,9 +96,8 @@ def cost(shape: str, size: int) -> tuple[dict[str, float], float]:
     for level in [Level.DYNAMO] if is_dynamo else [Level.JOINT, Level.SPLIT]:
         for name, _ in pipeline.run(graph, level, SETTINGS):
             seconds[name], start = time.process_time() - start, time.process_time()
-    return {name: 1e6 * one / count for name, one in seconds.items()}, (
-        _peak_bytes() - before
-    ) / count
+    added = _peak_bytes() - before
+    return {name: 1e6 * one / count for name, one in seconds.items()}, added / count
 
 
 def _peak_bytes() -> int:

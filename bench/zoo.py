@@ -23,7 +23,6 @@ from bench.workloads import Workload, training
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 TASKS = ("inference", "training")
-_INPUTS = 3
 _NOISE = 1.05
 _LOSS_SCALE = 256
 _COLUMNS = (
@@ -121,7 +120,7 @@ def _errors(
         return torch.cat(gradients) if workload.trains else result.float()
 
     squares, total = dict.fromkeys(steps, 0.0), 0.0
-    for _ in range(_INPUTS):
+    for _ in range(architecture.draws):
         architecture.vary()
         with torch.set_grad_enabled(workload.trains):
             exact = outcome(lambda: workload.step(workload.model))

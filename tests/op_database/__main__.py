@@ -5,7 +5,7 @@ import logging
 import sys
 
 from tests.op_database.cases import cases, rules
-from tests.op_database.compare import failure
+from tests.op_database.compare import excuse, failure
 
 parser = argparse.ArgumentParser(prog="python -m tests.op_database", description=__doc__)
 parser.add_argument("--devices", nargs="+", choices=["cpu", "cuda"], default=["cpu", "cuda"])
@@ -26,8 +26,7 @@ for device in arguments.devices:
         if arguments.only and case.name not in arguments.only:
             continue
         if ours := failure(case, device, "fxcast"):
-            theirs = failure(case, device, "Inductor")
-            verdict = f"shared with Inductor ({theirs})" if theirs else "OURS ALONE"
-            print(f"{case.name}, {case.dtype}: {ours}; {verdict}", flush=True)
-            passed &= bool(theirs)
+            verdict = excuse(case, device)
+            print(f"{case.name}, {case.dtype}: {ours}; {verdict or 'OURS ALONE'}", flush=True)
+            passed &= bool(verdict)
 sys.exit(not passed)

@@ -8,7 +8,7 @@ import math
 import random
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import torch
@@ -32,7 +32,8 @@ class Case:
     differentiable: bool = True
     dtype: torch.dtype = BF16
     """The region's."""
-    rules: frozenset = frozenset()
+    rules: dict = field(default_factory=dict)
+    """Those that act in eager, each with its result's dtype."""
 
     def converted(self, convert):
         """With `convert` applied to every tensor, a module's too."""
@@ -104,9 +105,9 @@ def _cases(device, seed, samples):
             if tried == _TRIES_FOR_A_FIRST_RULE and not taken:
                 break
             case = _meeting_a_rule(replace(case, dtype=shuffle.choice([BF16, FP16])), device)
-            if case and (taken < samples or case.rules - met):
+            if case and (taken < samples or case.rules.keys() - met):
                 taken += 1
-                met |= case.rules
+                met.update(case.rules)
                 yield case
 
 
@@ -148,8 +149,8 @@ def _meeting_a_rule(case, device):
         # Mixed inputs first, which is what a rule that promotes is for.
         for count in (1, math.inf):
             if narrowly := _rules_met(narrow := _narrowed(case, count), device):
-                return replace(narrow, rules=frozenset(narrowly))
-    return replace(case, rules=frozenset(met))
+                return replace(narrow, rules=narrowly)
+    return replace(case, rules=met)
 
 
 def _narrowed(case, count):

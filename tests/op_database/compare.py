@@ -1,12 +1,14 @@
 """Compares a case, compiled, with eager: dtypes, shapes, values and gradients."""
 
 import contextlib
+import math
 import warnings
 from dataclasses import replace
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from fxcast.backend import compile_graph
 from fxcast.debug.preview import interpret
 from fxcast.passes.pipeline import Settings
 from tests.eager import BF16, FP16, amp, no_weight_cache, relative_error
@@ -21,9 +23,13 @@ def _preview(module, inputs):
     return interpret(module, inputs, Settings(is_preview=True), None)
 
 
+def _strict(module, inputs):
+    return compile_graph(module, inputs, options={"numerics": "strict"})
+
+
 # No code can be built for a fake GPU, so there each backend stops short of that.
 BACKENDS = {
-    "cpu": {"fxcast": "fxcast", "Inductor": "inductor"},
+    "cpu": {"fxcast": "fxcast", "strict": _strict, "Inductor": "inductor"},
     "cuda": {"fxcast": _preview, "Inductor": "aot_eager_decomp_partition"},
 }
 
@@ -42,7 +48,7 @@ def failure(case, device, contender):
         except Exception as caught:
             error = getattr(caught, "inner_exception", caught)
             return f"{type(error).__name__}: {str(error).strip().splitlines()[0][:120]}"
-    is_rounded = any(one.dtype in (BF16, FP16) for one in want[0])
+    is_rounded = {BF16, FP16} & {*case.rules.values(), *(one.dtype for one in want[0])}
     got, want = tree_leaves(got), tree_leaves(want)
     if len(got) != len(want):
         return f"{len(got)} results, not {len(want)}"
@@ -55,6 +61,26 @@ def failure(case, device, contender):
         if device == "cpu" and (problem := _difference(ours, theirs, tolerance)):
             return f"result {number} {problem}"
     return None
+
+
+def excuse(case, device):
+    """Why a failure of fxcast's is not a fault of its own, or None."""
+    if theirs := failure(case, device, "Inductor"):
+        return f"shared with Inductor ({theirs})"
+    if device == "cpu" and _only_keeps_more_precision(case):
+        return "nearer to fp32 than eager, and like eager with strict numerics"
+    return None
+
+
+def _only_keeps_more_precision(case):
+    """Whether strict numerics give eager's results, and the default ones lie nearer to fp32's."""
+    if failure(case, "cpu", "strict"):
+        return False
+    exact = tree_leaves(_results(case, "cpu", None, autocast=False))
+    ours, eager = (tree_leaves(_results(case, "cpu", backend)) for backend in ("fxcast", None))
+    # All results together: in a handful of elements, either may come nearer by chance.
+    our_error, eagers = (math.hypot(*map(relative_error, one, exact)) for one in (ours, eager))
+    return [*map(_kind, ours)] == [*map(_kind, eager)] and our_error <= eagers
 
 
 def _kind(tensor):
@@ -70,7 +96,7 @@ def _difference(ours, theirs, tolerance):
     return f"has a relative error of {error:.1e}" if error > tolerance else None
 
 
-def _results(case, device, backend):
+def _results(case, device, backend, autocast=True):
     """The outputs, and then the gradients. Autograd refuses fake CUDA tensors."""
     trains, leaves = case.differentiable and device == "cpu", []
 
@@ -87,7 +113,7 @@ def _results(case, device, backend):
 
         torch.compiler.reset()
         torch.manual_seed(0)
-        with amp(case.dtype, device=device), no_weight_cache():
+        with amp(case.dtype, autocast, device), no_weight_cache():
             function = torch.compile(call, backend=backend, fullgraph=True) if backend else call
             outputs = [one for one in tree_leaves(function(*flat)) if torch.is_tensor(one)]
     if not (roots := [one for one in outputs if one.requires_grad]):

@@ -15,7 +15,7 @@ def test_no_failure_is_ours_alone(device, count):
     assert len(found) == count
     assert len(failures) <= count // 5
     for name, (case, ours) in failures.items():
-        assert compare.failure(case, device, "Inductor"), f"{name}: {ours}"
+        assert compare.excuse(case, device), f"{name}: {ours}"
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic", "area"])
@@ -43,3 +43,15 @@ def test_a_wrong_backend_is_caught(device, wrong, said, monkeypatch):
     monkeypatch.setitem(compare.BACKENDS[device], "wrong", backend)
     case = Case("mm", torch.mm, tuple(torch.randn(2, 4, 4)), {})
     assert said in compare.failure(case, device, "wrong")
+
+
+def test_a_less_precise_result_has_no_excuse(monkeypatch):
+    def exact(module, inputs):
+        return module
+
+    def wrong(module, inputs):
+        return lambda *args: [1.05 * one for one in module(*args)]
+
+    backends = {"fxcast": wrong, "strict": exact, "Inductor": exact}
+    monkeypatch.setitem(compare.BACKENDS, "cpu", backends)
+    assert not compare.excuse(Case("mm", torch.mm, tuple(torch.randn(2, 4, 4)), {}), "cpu")
