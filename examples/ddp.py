@@ -12,7 +12,7 @@ dist.init_process_group("gloo")
 model = torch.compile(DistributedDataParallel(Network()), backend="fxcast")
 handle = fd.compress(model, wire="e4m3")
 
-optimizer, data = torch.optim.SGD(model.parameters(), lr=0.5), samples()
+optimizer, data = torch.optim.SGD(model.parameters(), lr=0.1), samples()
 for batch in DataLoader(data, batch_size=64, sampler=DistributedSampler(data)):
     with torch.autocast("cpu", dtype=torch.bfloat16):
         loss = model(**batch)["loss"]

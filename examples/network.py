@@ -14,8 +14,11 @@ class Network(nn.Module):
 
 
 def samples(count: int = 2048) -> list[dict[str, Tensor]]:
-    rows = torch.randn(count, 768, generator=torch.Generator().manual_seed(0))
-    return [{"x": x, "labels": x[:10].argmax()} for x in rows]
+    """Ten patterns, under noise."""
+    values = torch.randn(10 + count, 768, generator=torch.Generator().manual_seed(0))
+    patterns, noise, labels = values[:10], values[10:], torch.arange(count) % 10
+    rows = patterns[labels] / 4 + noise
+    return [{"x": x, "labels": label} for x, label in zip(rows, labels, strict=True)]
 
 
 def report(loss: float, stats: dict) -> None:

@@ -9,7 +9,7 @@ from fxcast.frameworks.accelerate import compress, prepare
 
 accelerator = Accelerator(mixed_precision="bf16", cpu=not torch.cuda.is_available())
 model = Network()
-optimizer, loader = torch.optim.SGD(model.parameters(), lr=0.5), DataLoader(samples(), 64)
+optimizer, loader = torch.optim.SGD(model.parameters(), lr=0.1), DataLoader(samples(), 64)
 
 model, optimizer, loader = prepare(accelerator, model, optimizer, loader)
 handle = compress(accelerator, model, wire="e4m3")

@@ -19,7 +19,7 @@ class Classifier(lightning.LightningModule):
         return loss
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.5)
+        return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
 callback = FxcastCallback(wire="e4m3")

@@ -87,6 +87,7 @@ def watch_collectives(watch: Callable[[str, Any, Any], None]) -> torch.library.L
     library = torch.library.Library("c10d", "IMPL")
     later = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
+    @torch.compiler.disable  # C++ may call it from inside a compiled function, as DDP does
     def intercept(op: Any, name: str, position: int, keys: Any, *args: Any, **kwargs: Any) -> Any:
         group = next(one for one in args if isinstance(one, torch.ScriptObject))
         watch(name, torch.distributed.ProcessGroup.unbox(group), leaves(args[position]))

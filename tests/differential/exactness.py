@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 from torch import fx
+from torch._dispatch.python import no_python_dispatcher
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -99,7 +100,13 @@ def _text(graph):
 
 def _results(module, graph):
     """The outputs for made-up inputs, and those inputs afterwards."""
-    with _disable_current_modes(), compat.without_autocast(), torch.no_grad():
+    # Gloo's threads would inherit the Python dispatcher, and wait for the GIL for ever.
+    with (
+        _disable_current_modes(),
+        no_python_dispatcher(),
+        compat.without_autocast(),
+        torch.no_grad(),
+    ):
         placeholders = graph.find_nodes(op="placeholder")
         inputs = [_made_up(node.meta["val"], seed) for seed, node in enumerate(placeholders)]
         outputs = fx.Interpreter(module, graph=graph).run(*inputs, enable_io_processing=False)

@@ -54,9 +54,10 @@ def test_careful_code_raises_no_alarm(tmp_path):
     assert (done.status, done.stdout) == (0, "Findings: 0\n")
 
 
-def test_the_distributed_example_trains_and_raises_no_alarm(tmp_path):
+def test_the_distributed_example_trains_and_raises_no_alarm(tmp_path, capfd):
     printed = under_torchrun(tmp_path, "lint", "--fail-on", "warning", ROOT / "examples/ddp.py")
     assert float(re.search(r"loss (.*); sent 26% of the bytes\nFindings: 0\n", printed)[1]) < 2
+    assert "Dynamo does not know" not in capfd.readouterr().err  # it has traced into the debugger
 
 
 def test_every_rule_is_documented():

@@ -112,7 +112,7 @@ def test_a_casts_headroom_and_flushed_share():
 
 
 def test_the_masks_of_a_deep_model_do_not_crowd_out_a_fault():
-    monitor, x = Monitor(Training(None)), torch.ones(2, 2)
+    monitor, x = Monitor(Training(None)), torch.arange(4.0).view(2, 2)
     layer = "x.masked_fill(torch.eye(2) > 0, -torch.inf).softmax(0)\n"
     with compat.OpWatcher(monitor.watch):
         exec(compile(layer * 300 + "(x * 1e5).half()", "deep.py", "exec"), {"torch": torch, "x": x})
