@@ -1,9 +1,10 @@
 """fxcast under Lightning: `Trainer(callbacks=[FxcastCallback(wire="e4m3")])`."""
 
 import contextlib
+import functools
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -39,13 +40,14 @@ class FxcastCallback(Callback):
         self._replaced: dict[str, Any] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        for name in _STEPS:
-            if is_overridden(name, pl_module):
-                self._replaced[name] = vars(pl_module).get(name)
-                step = torch.compile(
-                    getattr(pl_module, name), backend="fxcast", options=self.options
-                )
-                setattr(pl_module, name, step)
+        compile_step = functools.partial(torch.compile, backend="fxcast", options=self.options)
+        wrappers: dict[str, Callable[..., Any]]
+        wrappers = {name: compile_step for name in _STEPS if is_overridden(name, pl_module)}
+        # Logging has nothing to compile, and Dynamo fails on it in torch 2.13.
+        wrappers |= dict.fromkeys(("log", "log_dict"), torch.compiler.disable)
+        for name, wrap in wrappers.items():
+            self._replaced[name] = vars(pl_module).get(name)
+            setattr(pl_module, name, wrap(getattr(pl_module, name)))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Leaves the module as it was, so that it can be pickled and copied."""

@@ -42,9 +42,12 @@ def test_a_graph_break_inside_nested_regions():
 
 
 def test_a_state_set_in_one_graph_holds_in_the_next():
+    # In 2.13, Dynamo itself refuses a graph that leaves another dtype set, with any backend.
+    dtype = BF16 if torch.__version__.startswith("2.13.") else FP16
+
     def switches(x):
         torch.set_autocast_enabled("cpu", True)
-        torch.set_autocast_dtype("cpu", FP16)
+        torch.set_autocast_dtype("cpu", dtype)
         a = x @ x
         torch._dynamo.graph_break()
         b = x @ x
@@ -54,7 +57,7 @@ def test_a_state_set_in_one_graph_holds_in_the_next():
 
     compiled, before = fxcast_compile(switches), ThreadState.current()
     for _ in range(2):
-        assert [y.dtype for y in compiled(torch.ones(2, 2))] == [FP16, FP16, FP32]
+        assert [y.dtype for y in compiled(torch.ones(2, 2))] == [dtype, dtype, FP32]
         assert ThreadState.current() == before
 
 

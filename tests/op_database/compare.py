@@ -77,7 +77,8 @@ def _only_keeps_more_precision(case):
     if failure(case, "cpu", "strict"):
         return False
     exact = tree_leaves(_results(case, "cpu", None, autocast=False))
-    ours, eager = (tree_leaves(_results(case, "cpu", backend)) for backend in ("fxcast", None))
+    backends = (BACKENDS["cpu"]["fxcast"], None)
+    ours, eager = (tree_leaves(_results(case, "cpu", backend)) for backend in backends)
     # All results together: in a handful of elements, either may come nearer by chance.
     our_error, eagers = (math.hypot(*map(relative_error, one, exact)) for one in (ours, eager))
     return [*map(_kind, ours)] == [*map(_kind, eager)] and our_error <= eagers
