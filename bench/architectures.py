@@ -43,8 +43,10 @@ class Architecture:
         """Overwrites the input with another of its kind."""
         if self.input.is_floating_point():
             self.input.normal_()
-        else:
+        elif self.pretrained:
             self.input.copy_(self.input.roll(_TOKENS // 4 + 1, 1))
+        else:
+            self.input.random_(256)
 
 
 def _load(
@@ -104,7 +106,7 @@ def mixtral(size: Size) -> Architecture:
         **_NARROW, num_hidden_layers=size.layers, num_key_value_heads=2, vocab_size=256
     )
     model, ids = transformers.MixtralForCausalLM(config), torch.randint(256, (32, _TOKENS))
-    return Architecture(model, ids, lambda call: call(ids, use_cache=False).logits)
+    return Architecture(model, ids, lambda call: call(ids, use_cache=False).logits, draws=100)
 
 
 def bert(size: Size) -> Architecture:

@@ -73,7 +73,8 @@ def workload_of(architecture: Architecture, task: str) -> Workload:
 
     def loss_of(call: Callable[..., object]) -> Tensor:
         logits = architecture.logits(call).flatten(0, -2)
-        return _LOSS_SCALE * nn.functional.cross_entropy(logits, torch.arange(len(logits)))
+        labels = torch.arange(len(logits)) % logits.shape[1]
+        return _LOSS_SCALE * nn.functional.cross_entropy(logits, labels)
 
     return training(model, loss_of)
 
