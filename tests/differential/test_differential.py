@@ -49,7 +49,9 @@ def through_the_passes(program):
 
 
 def through_the_backend(program):
-    options = {"numerics": "strict" if program.has_arithmetic else "default"}
+    # A sum of gradients is arithmetic too, and a rounding to fp8 magnifies its last bit.
+    magnifies = program.trains and "float8" in program.source
+    options = {"numerics": "strict" if program.has_arithmetic or magnifies else "default"}
     return torch.compile(
         program.define(), backend="fxcast", dynamic=program.dynamic, options=options
     )

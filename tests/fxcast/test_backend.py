@@ -139,8 +139,8 @@ def test_caches_hit_and_never_mix(tmp_path, monkeypatch):
         return result, bool(counters["aot_autograd"]["autograd_cache_hit"])
 
     ours, unpinned = {"backend": "fxcast"}, {"backend": "fxcast", "options": {"disable": ["pin"]}}
-    # Before 2.14, `compat` keeps the C++ backend from skipping any round trip.
-    unpinned_result = 1.5e5 if torch.__version__ >= "2.14" else torch.inf
+    # In 2.13 only the C++ backend skips the round trip, and `compat` keeps it from that.
+    unpinned_result = torch.inf if torch.__version__.startswith("2.13.") else 1.5e5
     for is_warm in (False, True):
         assert outcome() == (1.5e5, is_warm)
         assert outcome(**ours) == (torch.inf, is_warm)

@@ -90,3 +90,11 @@ def test_a_product_reads_its_fused_input_rounded(monkeypatch):
         return hidden, F.linear(hidden, identity).float() * 3
 
     assert_matches_eager(layer, [torch.randn(64, 64), torch.eye(64)], region=amp)
+
+
+def test_strict_numerics_round_a_sum_of_gradients_before_it_becomes_fp8():
+    def shared(x):
+        y = x.to(torch.float8_e4m3fn).to(BF16)
+        return y.float(), y
+
+    assert_matches_eager(shared, leaves((32, 32)), numerics="strict")
