@@ -42,7 +42,7 @@ def compile_graph(
         compiled = compat.compile_with_inductor(
             module,
             example_inputs,
-            {**(_STRICT if chosen.numerics == "strict" else {}), **chosen.inductor},
+            {**(_STRICT if settings.is_strict else {}), **chosen.inductor},
             # Older releases of torch leave the ambient dtype out of their own key.
             cache_key=f"{_source_digest()} {settings} {before.precision}",
             on_joint=functools.partial(run, Level.JOINT, "joint"),
@@ -61,9 +61,15 @@ def _settings(graph: fx.Graph, options: Options) -> Settings:
         why_no_reuse = "eager would not keep it either, and so would see a write to the weight"
     elif compat.uses_cuda_graphs(options.inductor):
         why_no_reuse = "a CUDA graph owns the memory of its tensors"
-    disable = tuple(sorted(options.disable))
-    machine = (emulated_dtypes(), instruction_set())
-    return Settings(disable, *machine, why_no_reuse, options.wire, options.wire_min_bytes)
+    return Settings(
+        disable=tuple(sorted(options.disable)),
+        emulated=emulated_dtypes(),
+        instruction_set=instruction_set(),
+        why_no_reuse=why_no_reuse,
+        wire=options.wire,
+        wire_min_bytes=options.wire_min_bytes,
+        is_strict=options.numerics == "strict",
+    )
 
 
 def _check_peers(graph: fx.Graph, settings: Settings) -> None:

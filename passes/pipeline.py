@@ -44,6 +44,7 @@ class Settings:
     why_no_reuse: str | None = None
     wire: str | None = None
     wire_min_bytes: int = 0
+    is_strict: bool = False
     is_preview: bool = False
     """Whether the graph is for a device that is not here, so that no kernel can be tried."""
 
@@ -76,7 +77,9 @@ def passes(settings: Settings) -> list[Pass]:
         Pass("transport", Level.SPLIT, transport),
         # After the split, so that backward saves the narrow tensors.
         Pass("product", Level.SPLIT, lambda graph: product(graph, settings.emulated)),
-        Pass("widen", Level.SPLIT, lambda graph: widen(graph, settings.emulated)),
+        Pass(
+            "widen", Level.SPLIT, lambda graph: widen(graph, settings.emulated, settings.is_strict)
+        ),
         # After every pass that adds casts.
         Pass(
             "fuse",

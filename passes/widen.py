@@ -21,7 +21,8 @@ from fxcast.passes.decision import Decision, decide
 from fxcast.passes.nodes import value
 from fxcast.passes.precision import dtype_name
 
-_OPS = (*nodes.MATRIX_OPS, compat.CPU_ATTENTION, compat.CPU_ATTENTION_BACKWARD)
+_ATTENTION = (compat.CPU_ATTENTION, compat.CPU_ATTENTION_BACKWARD)
+_OPS = (*nodes.MATRIX_OPS, *_ATTENTION)
 
 # Below 32 x 32 x 32 multiplications, the three casts cost more than the scalar loop.
 _FEWEST_MULTIPLICATIONS = 32**3
@@ -33,13 +34,13 @@ def emulated_dtypes() -> tuple[torch.dtype, ...]:
     return tuple(dtype for dtype in dtypes if not compat.has_matrix_instructions(dtype))
 
 
-def widen(graph: fx.Graph, emulated: Collection[torch.dtype]) -> list[Decision]:
+def widen(graph: fx.Graph, emulated: Collection[torch.dtype], is_strict: bool) -> list[Decision]:
     decisions = []
     for node in [node for node in graph.nodes if node.target in _OPS]:
         first = value(nodes.operand(node))
         if first.device.type != "cpu" or first.dtype not in emulated:
             continue
-        if objection := _objection(node):
+        if objection := _objection(node, is_strict):
             decisions.append(decide(node, "not widened", objection))
         else:
             why = f"this CPU has no {dtype_name(first.dtype)} matrix instructions"
@@ -48,7 +49,9 @@ def widen(graph: fx.Graph, emulated: Collection[torch.dtype]) -> list[Decision]:
     return decisions
 
 
-def _objection(node: fx.Node) -> str | None:
+def _objection(node: fx.Node, is_strict: bool) -> str | None:
+    if is_strict and node.target in _ATTENTION:
+        return "strict numerics keep its rounding of the probabilities"
     if node.target not in nodes.MATRIX_PRODUCTS:
         return None
     left, right = value(nodes.operand(node, -2)), value(nodes.operand(node, -1))

@@ -12,6 +12,7 @@ import traceback
 import pytest
 import torch
 
+from fxcast.codegen.layout import is_dense
 from tests.codegen.oracle import assert_same_bits
 from tests.differential import programs
 from tests.differential.exactness import checking_backend, without_building
@@ -80,7 +81,8 @@ def compare(program, compile_it):
         got = results(compiled, program, side)
         for ours, theirs in zip(got[:OUTPUTS], want, strict=False):
             assert_same_bits(ours, theirs)
-            assert ours.stride() == theirs.stride()
+            # Stock Inductor does not keep the strides of a view with gaps or repeats either.
+            assert ours.stride() == theirs.stride() or not is_dense(theirs)
         # Gradients are sums, and AOTAutograd takes them in another order than eager.
         assert_same(got[OUTPUTS:], want[OUTPUTS:], ONE_BF16_ROUNDING)
     return True

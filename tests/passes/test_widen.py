@@ -109,3 +109,16 @@ def test_a_cpu_held_to_avx2_emulates_both_dtypes():
     environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     assert printed.strip() == str((BF16, FP16))
+
+
+def test_strict_numerics_keep_attentions_own_rounding():
+    q, k, v = torch.randn(3, 1, 2, 16, 16).to(BF16)
+    want = F.scaled_dot_product_attention(q, k, v)
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v)
+
+    strict = Traced(attend, q, k, v, emulated=(BF16,), is_strict=True)
+    assert torch.equal(strict.result, want)
+    assert "not widened: strict numerics" in strict.after("widen")
+    assert not torch.equal(Traced(attend, q, k, v, emulated=(BF16,)).result, want)
