@@ -87,17 +87,17 @@ def watch_collectives(watch: Callable[[str, Any, Any], None]) -> torch.library.L
     library = torch.library.Library("c10d", "IMPL")
     later = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
-    @torch.compiler.disable  # C++ may call it from inside a compiled function, as DDP does
     def intercept(op: Any, name: str, position: int, keys: Any, *args: Any, **kwargs: Any) -> Any:
         group = next(one for one in args if isinstance(one, torch.ScriptObject))
         watch(name, torch.distributed.ProcessGroup.unbox(group), leaves(args[position]))
         return op.redispatch(keys & later, *args, **kwargs)
 
+    # C++ may call it from inside a compiled function, as DDP does.
+    untraced = torch.compiler.disable(intercept)
     for name, (position, *ops) in _COLLECTIVES.items():
         for op in ops:
-            kernel = functools.partial(
-                intercept, getattr(torch.ops.c10d, op).default, name, position
-            )
+            overload = getattr(torch.ops.c10d, op).default
+            kernel = functools.partial(untraced, overload, name, position)
             library.impl(op, kernel, "BackendSelect", with_keyset=True)
     return library
 
