@@ -170,10 +170,11 @@ def resnet(size: Size) -> Architecture:
 
     if size.small:
         block = timm.models.resnet.BasicBlock
-        return _classifier(timm.models.ResNet(block, (1,) * 4, channels=(16, 16, 32, 32)), side=32)
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True)
+        model = timm.models.ResNet(block, (1,) * 4, channels=(16, 16, 32, 32))
+    else:
+        model = timm.create_model("resnet18.a1_in1k", pretrained=True)
     # Small batch statistics amplify roundings: the gradients' error varies twofold by input.
-    return replace(_classifier(model, pretrained=True), draws=12)
+    return replace(_classifier(model, pretrained=not size.small), draws=12)
 
 
 def convnext(size: Size) -> Architecture:

@@ -68,13 +68,7 @@ MUTANTS = [
         "return 1.0 if",
         "tests/passes/test_collectives.py tests/fxcast/distributed/test_compiled.py",
     ),
-    Mutant(
-        "transport",
-        "fp8 is summed as bytes",
-        "if transfer.name in MOVES:",
-        "if True:",
-        "tests/passes/test_narrow.py tests/fxcast/distributed/test_compiled.py",
-    ),
+    Mutant("transport", "fp8 is summed as bytes", "if transfer.name in MOVES:", "if True:"),
     Mutant("product", "the bias is dropped", "if node.target is aten.addmm.default:", "if False:"),
     Mutant("widen", "an operand is not rounded", "if base.target is compat.CONVERT:", "if False:"),
     Mutant(
