@@ -9,11 +9,23 @@ from tests.fxcast.debug.command import torchrun
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
+# DeepSpeed would spend two minutes on building its own shared-memory all-reduce.
+WITHOUT_A_BUILD = """\
+import runpy, sys, deepspeed
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+sys.path.insert(0, {folder!r})
+runpy.run_path({script!r}, run_name="__main__")
+"""
+
 
 @pytest.mark.parametrize("script", sorted(EXAMPLES.glob("with_*.py")), ids=lambda path: path.stem)
 def test_an_example_trains_on_two_ranks(script, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
-    loss, share = re.search(r"loss (\S+); sent (\d+)%", torchrun(tmp_path, script)).groups()
+    start = script
+    if "deepspeed" in script.name:
+        start = tmp_path / "start.py"
+        start.write_text(WITHOUT_A_BUILD.format(folder=str(EXAMPLES), script=str(script)))
+    loss, share = re.search(r"loss (\S+); sent (\d+)%", torchrun(tmp_path, start)).groups()
     assert float(loss) < 2.3  # chance, among ten classes
     assert int(share) == (52 if "deepspeed" in script.name else 26)  # its gradients are bf16
