@@ -22,6 +22,8 @@ from fxcast.record import recorded, run_passes
 # Inductor's patterns merge ops, such as a product and an addition, and so merge their roundings.
 _STRICT = {"emulate_precision_casts": True, "pattern_matcher": False}
 
+_CHANGE_MESSAGES = ("narrow", "collectives", "transport")
+
 
 def compile_graph(
     module: fx.GraphModule,
@@ -78,7 +80,7 @@ def _check_peers(graph: fx.Graph, settings: Settings) -> None:
         return
     from fxcast.distributed.agreement import agree_through_store
 
-    disabled = [name for name in ("narrow", "collectives") if name in settings.disable]
+    disabled = [name for name in _CHANGE_MESSAGES if name in settings.disable]
     terms = {"wire": settings.wire, "wire_min_bytes": settings.wire_min_bytes, "disable": disabled}
     for group in groups_of(graph):
         agree_through_store(group, terms)

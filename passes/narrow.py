@@ -6,6 +6,7 @@ A collective that only moves data commutes with a cast, so this changes no bit:
     z = cast(cat(split(y)), bf16)       ->      z = cat(split(all_gather(a)))
 
 A widening cast before such a collective moves behind it likewise. Reductions are left alone.
+An fp8 wire needs the pass `transport`, and is declined without it.
 """
 
 import operator
@@ -33,24 +34,37 @@ _REARRANGEMENTS = (
 )
 
 
-def narrow(graph: fx.Graph) -> list[Decision]:
-    decisions, rewritten = [], []
-    for transfer in transfers(graph):
-        if transfer.name not in MOVES or not nodes.is_float(transfer.wait):
-            continue
-        if moved := _cast_before(transfer) or _cast_after(transfer):
-            decisions.append(moved[0])
-            retire(transfer)
-            rewritten.append((transfer, moved[1]))
-    coalesce(rewritten)
+def narrow(graph: fx.Graph, carries_fp8: bool = True) -> list[Decision]:
+    decisions: list[Decision] = []
+    # One move can bring another cast up to the collective.
+    while moved := _sweep(graph, narrowest=1 if carries_fp8 else 2):
+        decisions += moved
     return decisions
 
 
-def _cast_before(transfer: Transfer) -> tuple[Decision, fx.Node] | None:
+def _sweep(graph: fx.Graph, narrowest: int) -> list[Decision]:
+    """Moves at most one cast across each collective. `narrowest` is in bytes."""
+    found = [one for one in transfers(graph) if one.name in MOVES and nodes.is_float(one.wait)]
+    moves: dict[Transfer, tuple[Decision, fx.Node]] = {}
+    # Going with the direction of travel lets a cast cross a run of collectives in one sweep.
+    for rule, order in ((_cast_before, found[::-1]), (_cast_after, found)):
+        for transfer in order:
+            if transfer not in moves and (move := rule(transfer, narrowest)):
+                moves[transfer] = move
+                retire(transfer)
+    moved = [transfer for transfer in found if transfer in moves]
+    coalesce([(transfer, moves[transfer][1]) for transfer in moved])
+    return [moves[transfer][0] for transfer in moved]
+
+
+def _cast_before(transfer: Transfer, narrowest: int) -> tuple[Decision, fx.Node] | None:
     """Narrow the input, if all that ever reads the result is one narrowing cast."""
     steps, casts = _downstream(transfer.wait)
     dtypes = {dtype_of(cast) for cast in casts}
-    if len(dtypes) != 1 or (dtype := dtypes.pop()).itemsize >= dtype_of(transfer.wait).itemsize:
+    if len(dtypes) != 1:
+        return None
+    (dtype,) = dtypes
+    if not narrowest <= dtype.itemsize < dtype_of(transfer.wait).itemsize:
         return None
     # Returned tensors may not become views of each other.
     if len(casts) > 1 and any(map(nodes.escapes, casts)):
@@ -70,10 +84,10 @@ def _cast_before(transfer: Transfer) -> tuple[Decision, fx.Node] | None:
     return decision, started
 
 
-def _cast_after(transfer: Transfer) -> tuple[Decision, fx.Node] | None:
+def _cast_after(transfer: Transfer, narrowest: int) -> tuple[Decision, fx.Node] | None:
     """Send the input of a widening cast, and widen what arrives."""
     cast = transfer.source
-    if not nodes.widens(cast):
+    if not nodes.widens(cast) or dtype_of(operand(cast)).itemsize < narrowest:
         return None
     decision = decide(cast, "moved", f"behind {transfer.name}, for a narrower wire")
     started = transfer.start(

@@ -68,7 +68,9 @@ def passes(settings: Settings) -> list[Pass]:
         # Before Inductor's joint passes, which would drop a rounding that the user wrote.
         Pass("pin", Level.JOINT, pin),
         # Before the split, while a choice by size can still add a guard.
-        Pass("narrow", Level.JOINT, narrow),
+        Pass(
+            "narrow", Level.JOINT, lambda graph: narrow(graph, "transport" not in settings.disable)
+        ),
         Pass(
             "collectives",
             Level.JOINT,

@@ -118,7 +118,7 @@ def coalesce(rewritten: list[tuple[Transfer, fx.Node]]) -> None:
     op = compat.collective_op("all_gather_into_tensor_coalesced")
     for members in siblings.values():
         if len(members) > 1:
-            last = members[-1]
+            last = max(members)
             joined = nodes.insert(last, op, [one.args[0] for one in members], *last.args[1:])
             items = [nodes.insert(last, operator.getitem, joined, at) for at in range(len(members))]
             for member, item in zip(members, items, strict=True):

@@ -60,7 +60,7 @@ MUTANTS = [
         "(torch.float16, torch.bfloat16, torch.float32)",
         "(torch.bfloat16, torch.float32)",
     ),
-    Mutant("narrow", "a cast crosses a sum", "transfer.name not in MOVES or ", ""),
+    Mutant("narrow", "a cast crosses a sum", "one.name in MOVES and ", ""),
     Mutant(
         "collectives",
         "an average becomes a sum",

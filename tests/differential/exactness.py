@@ -14,6 +14,7 @@ from fxcast.codegen import launch
 from fxcast.debug.compat import trace_without_compiling
 from fxcast.passes import compat, pipeline
 from fxcast.passes.pipeline import Level, Settings
+from fxcast.passes.transport import transport
 from tests.codegen.oracle import assert_same_bits, evaluate
 from tests.differential.programs import awkward
 from tests.eager import BF16, FP16
@@ -67,21 +68,26 @@ def _check(module, first, choices):
     original, want = _text(module.graph), None
     seen = {original}
     for chosen in choices:
-        graph = copy.deepcopy(module.graph)
-        graph.owning_module = module
+        graph = _copy(module)
         for one in first:
             one.run(graph)
         for one in chosen:
             _run_twice(one, graph)
         if (text := _text(graph)) not in seen:
             seen.add(text)
-            want = want or _results(module, module.graph)
+            want = want or _results(module, _copy(module))
             for ours, theirs in zip(_results(module, graph), want, strict=True):
                 try:
                     with _disable_current_modes():
                         assert_same_bits(ours, theirs)
                 except AssertionError as error:
                     raise AssertionError(f"{[one.name for one in chosen]}: {error}") from None
+
+
+def _copy(module):
+    graph = copy.deepcopy(module.graph)
+    graph.owning_module = module
+    return graph
 
 
 def _run_twice(one, graph):
@@ -100,6 +106,7 @@ def _text(graph):
 
 def _results(module, graph):
     """The outputs for made-up inputs, and those inputs afterwards."""
+    transport(graph)  # gloo refuses fp8, which `narrow` may have put on the wire
     # Gloo's threads would inherit the Python dispatcher, and wait for the GIL for ever.
     with (
         _disable_current_modes(),

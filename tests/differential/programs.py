@@ -54,7 +54,8 @@ COLLECTIVES = [
     "gathered({a}.float())[::2]",
     "gathered({a}.to(torch.float8_e5m2).view(torch.uint8)).view(torch.float8_e5m2)[::2].float()",
     "functional.all_to_all_single({a}.contiguous(), None, None, dist.group.WORLD).to({dtype})",
-    "functional.broadcast({a}.contiguous(), 1, dist.group.WORLD).to({dtype})",
+    # torch has no gradient for a broadcast.
+    "functional.broadcast({a}.detach().contiguous(), 1, dist.group.WORLD).to({dtype})",
     "functional.all_reduce({a}.contiguous(), 'sum', dist.group.WORLD).to({dtype})",
 ]
 

@@ -1,3 +1,5 @@
+import re
+
 import torch
 import torch.distributed._functional_collectives as functional
 from expecttest import assert_expected_inline
@@ -59,9 +61,9 @@ def test_a_coalesced_gather_stays_one_call(group):
 %0: fp32[1] = input
 %1: fp32[2] = input
 %2: fp32[3] = input
-%3: fp16[1] = round_to(%0, fp16)
-%4: fp16[3] = round_to(%2, fp16)
-%5 = all_gather_into_tensor_coalesced([%3, %4], 2, '0')
+%3: fp16[3] = round_to(%2, fp16)
+%4: fp16[1] = round_to(%0, fp16)
+%5 = all_gather_into_tensor_coalesced([%4, %3], 2, '0')
 %6: fp16[2] = %5[0]
 %7: fp16[6] = %5[1]
 %8 = all_gather_into_tensor_coalesced([%1], 2, '0')
@@ -96,3 +98,42 @@ def test_backward_is_narrowed_too(group):
 
     decisions = Traced(exchange, *leaves((4, 2))).stage("narrow").decisions
     assert [one.why.split()[0] for one in decisions] == ["before", "behind"]
+
+
+def wires(traced):
+    """The dtype that each gather sends in the end."""
+    return re.findall(r"(\w+)\[[\d, ]*\] = all_gather", traced.after("group"))
+
+
+def test_a_cast_crosses_a_run_of_collectives(group):
+    def thrice(x):
+        return gather(gather(gather(x, group)[1::2].contiguous(), group), group)
+
+    assert wires(Traced(lambda x: thrice(x).half(), torch.ones(4))) == ["fp16"] * 3
+    assert (
+        wires(Traced(lambda x: gather(gather(x.float(), group), group), torch.ones(4).half()))
+        == ["fp16"] * 2
+    )
+
+
+def test_a_run_of_casts_crosses_a_collective(group):
+    traced = Traced(lambda x: gather(x, group).half().to(torch.float8_e5m2), torch.ones(4))
+    assert wires(traced) == ["uint8"]
+
+
+def test_without_transport_no_wire_becomes_fp8(group):
+    def both(x, codes):
+        return gather(x, group).to(codes.dtype), gather(codes.float(), group)
+
+    inputs = torch.ones(4), torch.ones(4).to(torch.float8_e5m2)
+    assert wires(Traced(both, *inputs)) == ["uint8"] * 2
+    assert wires(Traced(both, *inputs, disable=["transport"])) == ["fp32"] * 2
+
+
+def test_a_coalesced_gather_is_joined_again_whichever_way_its_casts_move(group):
+    def both(a, b):
+        a, b = functional.all_gather_into_tensor_coalesced([a.float(), b], group)
+        return a, b.half()
+
+    listing = Traced(both, torch.ones(1).half(), torch.ones(2)).after("narrow")
+    assert listing.count("= all_gather") == 1
