@@ -48,7 +48,22 @@ def roundings(x: Tensor, weight: Tensor) -> Tensor:
     return _cast(_cast(x * 2, torch.float16), torch.float32)
 
 
-def aten_graph(block: Callable[[Tensor, Tensor], Tensor], size: int) -> fx.Graph:
+def tapped_views(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    """One chain of views, with a cast of each returned."""
+    return x.permute(1, 0), _cast(x, torch.float16)
+
+
+def tapped_casts(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    """One chain of casts, with each returned."""
+    first = _cast(x, torch.bfloat16)
+    second = _cast(first, torch.float16)
+    return _cast(second, torch.float32), first, second
+
+
+def aten_graph(
+    block: Callable[[Tensor, Tensor], Tensor | tuple[Tensor, ...]], size: int
+) -> fx.Graph:
+    """A block's first result goes into the next, and the graph returns any others."""
     with FakeTensorMode():
         x, weight = torch.empty(2, 64, 64).unbind()
         traced = make_fx(block)(x, weight).graph
@@ -59,10 +74,13 @@ def aten_graph(block: Callable[[Tensor, Tensor], Tensor], size: int) -> fx.Graph
     weights = [graph.node_copy(shared) for _ in range(repeats if block is layers else 1)]
     (first,) = ends.find_nodes(op="placeholder")
     result = graph.graph_copy(ends, {first: graph.node_copy(first)})
+    returned = []
     for number in range(repeats):
-        result = graph.graph_copy(traced, {source: result, shared: weights[number % len(weights)]})
+        made = graph.graph_copy(traced, {source: result, shared: weights[number % len(weights)]})
+        result, *others = [made] if isinstance(made, fx.Node) else made
+        returned += others
     result = graph.graph_copy(narrowed, {narrowed.find_nodes(op="placeholder")[0]: result})
-    graph.output([result])
+    graph.output([result, *returned])
     return graph
 
 
@@ -82,7 +100,10 @@ def regions(size: int) -> fx.Graph:
     return graph
 
 
-SHAPES = {one.__name__: one for one in (regions, layers, recurrence, views, roundings)}
+SHAPES = {
+    one.__name__: one
+    for one in (regions, layers, recurrence, views, tapped_views, roundings, tapped_casts)
+}
 
 
 def cost(shape: str, size: int) -> tuple[dict[str, float], float]:

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fxcast.codegen.emit import CONVERTIBLE
 from fxcast.codegen.ir import ELEMENT, MAX_LANES, Binary, Constant, Load, Output, Round, Value
-from fxcast.passes import nodes
+from fxcast.passes import nodes, ops
 from fxcast.passes.compat import aten
 from fxcast.passes.nodes import dtype_of, operand, value
 
@@ -58,6 +58,15 @@ class Chain:
     def has_arithmetic(self) -> bool:
         return len(self.casts) < len(self.steps)
 
+    @property
+    def is_reusable(self) -> bool:
+        """Whether the result depends only on a cast that may be kept, and is only ever read."""
+        return (
+            not self.has_arithmetic
+            and self.steps[0].target is ops.CACHED_CAST
+            and all(reader.target in nodes.MATRIX_OPS for reader in nodes.readers(self.root))
+        )
+
 
 def is_step(node: fx.Node) -> bool:
     """Whether a kernel can compute `node` from its operands."""
@@ -90,10 +99,10 @@ def chain_ending_in(root: fx.Node) -> Chain:
             node = source
             chain.views[:0] = reversed(views)
 
+    chain.steps += reversed(tail)
     result = _expression(chain, node, node)
     for cast in reversed(tail):
         result = Round(result, dtype_of(cast))
-        chain.steps.append(cast)
     chain.output = Output(result.value if isinstance(result, Round) else result, dtype_of(root))
     return chain
 

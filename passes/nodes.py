@@ -17,6 +17,9 @@ from fxcast.passes.precision import dtype_name
 MATRIX_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 MATRIX_OPS = (*MATRIX_PRODUCTS, aten.convolution.default, aten.convolution_backward.default)
 
+MOST_VIEWS = 32
+"""How far a pass follows views. Without a limit, a long chain of them would take quadratic time."""
+
 _CASTS = (compat.CONVERT, ops.ROUND, ops.CACHED_CAST)
 
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
@@ -83,8 +86,8 @@ def same_strides(one: torch.Tensor, other: torch.Tensor) -> bool:
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements are known to fill a stretch of memory, in any order of dimensions."""
     is_static = all(isinstance(one, int) for one in (*tensor.shape, *tensor.stride()))
-    if is_static and layout.is_dense(tensor):  # a fake op takes a hundred times as long
-        return True
+    if is_static:  # a fake op takes a hundred times as long
+        return layout.is_dense(tensor)
     with compat.faking(tensor):
         return same_strides(torch.empty_like(tensor), tensor)
 
@@ -102,8 +105,10 @@ def is_view(node: fx.Node) -> bool:
 
 
 def base_of(node: fx.Node) -> fx.Node:
-    """The node that owns the memory of `node`."""
-    while is_view(node):
+    """The node that owns the memory of `node`. If that is too far back, some view of it."""
+    for _ in range(MOST_VIEWS):
+        if not is_view(node):
+            break
         node = operand(node)
     return node
 

@@ -69,14 +69,15 @@ def _fuse_weight(node: fx.Node, is_emulated: bool, escaping: set[fx.Node]) -> li
 def _trace_weight(node: fx.Node, escaping: set[fx.Node]) -> tuple[fx.Node, bool, fx.Node | None]:
     """The matrix behind `node`, whether it is transposed, and the cast on the way, if any."""
     transposed, cast = False, None
-    while True:
+    for _ in range(nodes.MOST_VIEWS):
         if node.target is aten.permute.default:
             transposed ^= node.args[1] not in ([0, 1], [-2, -1])
         elif cast is None and nodes.is_cast(node) and node not in escaping:
             cast = node
         else:
-            return node, transposed, cast
+            break
         node = operand(node)
+    return node, transposed, cast
 
 
 def _gains(node: fx.Node, is_emulated: bool) -> bool:

@@ -46,9 +46,6 @@ _MOVEMENTS = (
     aten.index_select.default,
 )
 
-# Each move looks at all the views behind a cast, so without a limit the time would be quadratic.
-_MOST_VIEWS = 32
-
 
 def simplify(graph: fx.Graph) -> list[Decision]:
     decisions: list[Decision] = []
@@ -184,10 +181,10 @@ def _layout_is_private(result: fx.Node, movement: fx.Node) -> bool:
     """Whether nobody can tell if `result` changes between a view and a tensor of its own."""
     if not nodes.is_view(movement):
         return True
-    aliases = list(itertools.islice(nodes.aliases(result), _MOST_VIEWS + 1))
+    aliases = list(itertools.islice(nodes.aliases(result), nodes.MOST_VIEWS + 1))
     # `as_strided` addresses the memory behind a view.
     is_restrided = any("as_strided" in str(user.target) for one in aliases for user in one.users)
-    return len(aliases) <= _MOST_VIEWS and not is_restrided and not nodes.escapes(result)
+    return len(aliases) <= nodes.MOST_VIEWS and not is_restrided and not nodes.escapes(result)
 
 
 def _moved(movement: fx.Node) -> list[fx.Node]:

@@ -40,7 +40,8 @@ def calls_for_a_node(shape, size):
 @pytest.mark.parametrize("shape", growth.SHAPES)
 def test_the_passes_work_is_linear(shape):
     calls_for_a_node(shape, 20)
-    assert calls_for_a_node(shape, 1500) < 1.2 * calls_for_a_node(shape, 300)
+    size = 150 if shape == "tapped_casts" else 300  # each of its casts becomes a kernel
+    assert calls_for_a_node(shape, 5 * size) < 1.2 * calls_for_a_node(shape, size)
 
 
 def test_200_nested_regions():
