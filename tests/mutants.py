@@ -3,14 +3,11 @@
 A mutant meets its pass's own tests, unless it names others.
 """
 
-import shutil
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).parent.parent
+from tests.edited import edited_copy
 
 
 class Mutant(NamedTuple):
@@ -90,12 +87,7 @@ MUTANTS = [
 
 def catching_test(mutant):
     """The first test that fails with the mutant in place, or None."""
-    with tempfile.TemporaryDirectory() as copy:
-        for name in ("fxcast", "passes", "codegen", "tests", "bench"):
-            shutil.copytree(ROOT / name, Path(copy) / name, symlinks=True)
-        shutil.copy(ROOT / "pyproject.toml", copy)
-        path = Path(copy) / mutant.path
-        path.write_text(path.read_text().replace(mutant.right, mutant.wrong))
+    with edited_copy([(mutant.path, mutant.right, mutant.wrong)]) as copy:
         tests = (mutant.tests or f"tests/passes/test_{mutant.name}.py").split()
         command = [sys.executable, "-m", "pytest", "-q", "-x", "--tb=no", *tests]
         printed = subprocess.run(command, cwd=copy, capture_output=True, text=True).stdout

@@ -1,0 +1,43 @@
+"""Tests the AVX-512 kernels on a CPU that has only AVX2: python -m tests.codegen.emulated
+
+The compiler splits 512-bit arithmetic in two, and the six 512-bit instructions that simd.h names
+are written out below. So all but those six runs as it would, and the sanitizers see every access.
+Arguments, such as `-m tests.codegen.exhaustive`, are Python's, and replace the default tests.
+"""
+
+import subprocess
+import sys
+
+from tests.edited import edited_copy
+
+STAND_INS = {
+    'asm("vmovntdq %1, %0" : "=m"(*static_cast<Vector*>(target)) : "x"(vector));': (
+        "if (uintptr_t(target) % sizeof vector) __builtin_trap(); write(target, vector);"
+    ),
+    'FXCAST_ASM(U16, "vpmovsxbw %1, %0", "x"(x))': (
+        "(__builtin_convertvector(x, U16) ^ 0x80) - 0x80"
+    ),
+    'FXCAST_ASM(F32, "vcvtph2ps %1, %0", "x"(x))': "__builtin_convertvector(Halves(x), F32)",
+    'FXCAST_ASM(HalfU16, "vcvtps2ph $0, %1, %0", "x"(x))': (
+        "HalfU16(__builtin_convertvector(x, Halves))"
+    ),
+    'FXCAST_ASM(HalfU16, "vextracti64x4 $1, %1, %0", "x"(x))': (
+        "read<HalfU16>(reinterpret_cast<const char*>(&x) + 32)"
+    ),
+    'FXCAST_ASM(U16, "vinserti64x4 $1, %2, %g1, %0", "x"(low), "x"(high))': (
+        "({ const HalfU16 both[] = {low, high}; read<U16>(both); })"
+    ),
+    "struct Floats {": "typedef _Float16 Halves __attribute__((vector_size(32)));\nstruct Floats {",
+}
+
+EDITS = [
+    *(("codegen/simd.h", old, new) for old, new in STAND_INS.items()),
+    ("codegen/cpp_target.py", '"-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"', '"-mavx2"'),
+    ("codegen/cpu.py", "torch.backends.cpu.get_cpu_capability().lower()", '"avx512"'),
+]
+
+TESTS = ["-m", "pytest", "tests/codegen", "-k", "not (portable or avx2 or triton)"]
+
+if __name__ == "__main__":
+    with edited_copy(EDITS) as copy:
+        sys.exit(subprocess.call([sys.executable, *(sys.argv[1:] or TESTS)], cwd=copy))
