@@ -1,12 +1,14 @@
 """`compress`: the one entry to the adapters."""
 
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fxcast.codegen.codec import DEFAULT_MIN_BYTES
+from fxcast.codegen.codec import DEFAULT_MIN_BYTES, check_wire
 from fxcast.distributed import compat
 from fxcast.distributed.ddp import HookState, compress_hook
 from fxcast.distributed.deepspeed import compress_engine, is_engine
@@ -51,8 +53,19 @@ def compress(
     return compress_fsdp(model, policy, bool(error_feedback), all_gather)
 
 
+def check_settings(wire: str | None, settings: Mapping[str, Any]) -> None:
+    """Refuses bad arguments for a `compress` that is to come later, or never in one process."""
+    parameters = inspect.signature(compress).parameters.values()
+    known = [one.name for one in parameters if one.kind is one.KEYWORD_ONLY]
+    for name in settings:
+        if name not in known:
+            raise TypeError(f"fxcast: there is no setting {name!r}; choose from {', '.join(known)}")
+    check_wire(wire, settings.get("wire_min_bytes", DEFAULT_MIN_BYTES))
+
+
 def compress_unless_alone(model: nn.Module, wire: str | None, **settings: Any) -> Handle:
     """`compress`, for a script that may also run as one process, where nothing is sent."""
+    check_settings(wire, settings)
     if dist.is_initialized() and dist.get_world_size() > 1:
         return compress(model, wire, **settings)
     return Handle(Policy(wire), error_feedback=False, rank=0, world_size=1)

@@ -47,7 +47,10 @@ class Handle:
         """Every rank's error feedback, on rank 0's CPU, for a checkpoint that is one file.
 
         This is a collective. Ranks other than 0 get no feedback. Any rank can load the result.
+        Once the process group is destroyed, it is `state_dict()`.
         """
+        if not dist.is_initialized():
+            return self.state_dict()
         parts: list[dict[str, Tensor]] = [{} for _ in range(self.world_size * (self.rank == 0))]
         for name, residual in self.residuals.items():
             copies = [torch.empty_like(residual) for _ in parts]

@@ -13,8 +13,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from fxcast.codegen.codec import DEFAULT_MIN_BYTES, check_wire
-from fxcast.distributed.compress import compress_unless_alone
+from fxcast.distributed.compress import check_settings, compress_unless_alone
 from fxcast.distributed.handle import Handle
 from fxcast.options import Options
 
@@ -32,7 +31,7 @@ class FxcastCallback(Callback):
     def __init__(
         self, wire: str | None = None, *, options: Mapping[str, Any] | None = None, **settings: Any
     ) -> None:
-        check_wire(wire, settings.get("wire_min_bytes", DEFAULT_MIN_BYTES))
+        check_settings(wire, settings)
         Options.parse(None, options)
         self.wire, self.options, self.settings = wire, dict(options or {}), settings
         self.handle: Handle | None = None
@@ -102,8 +101,6 @@ class FxcastCallback(Callback):
         """Lightning calls this on every rank, and writes what rank 0 returns."""
         if self.handle is None or not self.handle.residuals:
             return self._loaded
-        if not torch.distributed.is_initialized():
-            return self.handle.state_dict()
         return self.handle.gather_state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

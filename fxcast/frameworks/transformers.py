@@ -9,8 +9,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from fxcast.codegen.codec import DEFAULT_MIN_BYTES, check_wire
-from fxcast.distributed.compress import compress_unless_alone
+from fxcast.distributed.compress import check_settings, compress_unless_alone
 from fxcast.distributed.handle import Handle
 from fxcast.frameworks import state_file
 from fxcast.frameworks.accelerate import compile_in_place
@@ -27,7 +26,7 @@ def attach(
 
     `options` are the backend's, and `settings` are those of `fxcast.distributed.compress`.
     """
-    check_wire(wire, settings.get("wire_min_bytes", DEFAULT_MIN_BYTES))
+    check_settings(wire, settings)
     attachment = Attachment(trainer, wire, options, settings)
     attachment.compile()
     trainer.add_callback(attachment)

@@ -125,5 +125,7 @@ def test_a_resumed_run_has_every_ranks_error_feedback(tmp_path):
 def test_bad_settings_are_refused_before_training():
     with pytest.raises(ValueError, match="'wire'"):
         FxcastCallback("fp8")
+    with pytest.raises(TypeError, match="no setting 'feedback'; choose from error_feedback"):
+        FxcastCallback("e4m3", feedback=False)
     with pytest.raises(ValueError, match="did you mean 'numerics'"):
         FxcastCallback(options={"numeric": "strict"})

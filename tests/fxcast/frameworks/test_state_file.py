@@ -32,6 +32,12 @@ def test_a_state_comes_back_from_a_path_with_spaces_and_accents(tmp_path):
     assert torch.equal(loaded.residuals["weight/sent"], saved.residuals["weight/sent"])
 
 
+def test_a_rank_still_saves_its_own_state_once_the_process_group_is_gone():
+    saved, loaded = handle_with(torch.randn(9)), handle_with(torch.zeros(9))
+    loaded.load_state_dict(saved.gather_state_dict())
+    assert torch.equal(loaded.residuals["weight/sent"], saved.residuals["weight/sent"])
+
+
 def versioned(residual, version):
     return safetensors.torch.save({"weight/sent": residual}, {"fxcast version": version})
 
