@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 import typer
 
 from fxcast.debug import comms, diff, explanation, lint, numerics, stages
-from fxcast.debug.folder import InputError, read_dump, reading
+from fxcast.debug.errors import InputError
+from fxcast.debug.folder import read_dump, reading
 from fxcast.debug.invocation import BAD_INPUT, Invocation
 from fxcast.debug.page import write_page
 from fxcast.debug.summary import VERSION

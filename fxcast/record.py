@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from fxcast import compat
-from fxcast.debug import facts
+from fxcast.debug import facts, generated
 from fxcast.debug.folder import DumpFolder
 from fxcast.debug.summary import summarize
 from fxcast.passes import pipeline
@@ -52,10 +52,10 @@ class GraphRecord:
         elif (phase, name) == ("joint", "collectives"):
             self.collectives += facts.collectives(graph, "after")
         elif name == pipeline.PASS_NAMES[-1]:
-            self.code |= facts.kernel_sources(graph)
+            self.code |= generated.kernel_sources(graph)
 
     def add_inductor_code(self, phase: str, code: str) -> None:
-        self.code[f"{phase}-inductor.py"] = facts.without_run_details(code)
+        self.code[f"{phase}-inductor.py"] = generated.without_run_details(code)
 
 
 def run_passes(

@@ -58,8 +58,6 @@ class Call(NamedTuple):
             return "gradient overflow"
         if self.name not in CASTS:
             return "overflow"
-        return (
-            "constant overflow"
-            if self.inputs and len(self.inputs[0].unique()) <= 2
-            else "cast overflow"
-        )
+        # A mask holds only zero and its one constant.
+        is_mask = self.inputs and len(self.inputs[0].unique()) <= 2
+        return "constant overflow" if is_mask else "cast overflow"

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from fxcast.debug.explanation import every
-from fxcast.debug.summary import VERSION, Data
+from fxcast.debug.summary import VERSION, Data, every
 from fxcast.debug.text import heading, line, short, size, table
 
 _BYTES = ("bytes_before", "bytes_after")

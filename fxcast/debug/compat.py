@@ -63,10 +63,10 @@ def newest_autograd_node() -> int:
     return int(torch.autograd._get_sequence_nr()) - 1  # type: ignore[attr-defined]
 
 
-def running_autograd_node() -> tuple[int, str] | None:
-    """The number and name of the node whose backward is running, if any."""
+def running_autograd_node() -> int | None:
+    """The number of the node whose backward is running, if any."""
     node: Any = torch._C._current_autograd_node()
-    return None if node is None else (node._sequence_nr(), node.name())
+    return None if node is None else int(node._sequence_nr())
 
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__

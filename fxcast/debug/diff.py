@@ -7,7 +7,8 @@ from pathlib import Path
 
 from rich.text import Text
 
-from fxcast.debug.folder import InputError, read_dump, reading
+from fxcast.debug.errors import InputError
+from fxcast.debug.folder import read_dump, reading
 from fxcast.debug.summary import VERSION, Data
 from fxcast.debug.text import line
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from fxcast.debug.summary import FATES, VERSION, Data
+from fxcast.debug.summary import FATES, VERSION, Data, every
 from fxcast.debug.text import (
     NOTHING_COMPILED,
     any_layer,
@@ -23,11 +23,6 @@ _FIRST_SCREEN_ROWS = 4
 def cast_counts(run: Data) -> dict[str, int]:
     fates = Counter(cast["fate"] for cast in every(run, "casts"))
     return {"traced": fates.total(), **{fate: fates[fate] for fate in FATES.values()}}
-
-
-def every(run: Data, kind: str) -> list[Data]:
-    """The entries of one kind from all graphs, each with its graph's number."""
-    return [{"graph": n, **one} for n, graph in enumerate(run["graphs"]) for one in graph[kind]]
 
 
 def as_data(run: Data) -> Data:

@@ -7,15 +7,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from fxcast.debug.errors import InputError
 from fxcast.debug.summary import VERSION, Data
 
 MANIFEST = "manifest.json"
 _FORMAT = "fxcast dump"
 _OUR_FILE = re.compile(r"run\.json|graph\d+/(code/)?[\w-][\w.-]*")
-
-
-class InputError(ValueError):
-    """Something that the user named cannot be used. The message is one line, with the fix."""
 
 
 def rank() -> int | None:

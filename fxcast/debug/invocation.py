@@ -11,7 +11,8 @@ from typing import TextIO
 import typer
 from rich.text import Text
 
-from fxcast.debug.folder import DumpFolder, InputError, rank, read_dump, reading
+from fxcast.debug.errors import InputError
+from fxcast.debug.folder import DumpFolder, rank, read_dump, reading
 from fxcast.debug.program import Program
 from fxcast.debug.summary import Data
 from fxcast.debug.text import NOTHING_COMPILED, line, show
@@ -44,6 +45,8 @@ class Invocation:
         """The run that `target` names or makes, saved if that was asked."""
         path = Path(target[0])
         if not is_module and path.is_dir():
+            if output and output.resolve() == path.resolve():
+                raise InputError(f"-o would replace the dump in {path}; choose another folder")
             self._damage = reading(path)
             with reading(path):
                 run = select(read_dump(path))

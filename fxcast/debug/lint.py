@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
-from fxcast.debug.explanation import every
-from fxcast.debug.folder import InputError
-from fxcast.debug.summary import VERSION, Data
+from fxcast.debug.errors import InputError
+from fxcast.debug.summary import VERSION, Data, every
 from fxcast.debug.text import NOTHING_COMPILED, line, short
 
 Found = Iterator[tuple[Data, str]]

@@ -6,6 +6,8 @@ values on are therefore never blamed, and harm that shows later is traced to whe
 
 import math
 import weakref
+from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -31,6 +33,14 @@ _ABSORBERS = ("softmax", "attention", "logsumexp", "topk", "sort", "max")
 _UNINITIALIZED = ("empty", "resize", "set_")
 
 
+@dataclass
+class _OpError:
+    """One op at one place in the program, against the same op in fp32."""
+
+    visits: int = 0
+    largest: float = 0.0
+
+
 class Monitor:
     def __init__(self, training: Training) -> None:
         self.events, self.training = Events(), training
@@ -41,7 +51,7 @@ class Monitor:
             weakref.WeakKeyDictionary()
         )
         self._casts: dict[tuple[Site, str], CastRange] = {}
-        self._errors: dict[tuple[Site, str, str], list[float]] = {}
+        self._errors: dict[tuple[Site, str, str], _OpError] = defaultdict(_OpError)
         training.on_step.append(
             lambda skipped: self.events.end_step(training.steps, skipped, training.scale)
         )
@@ -60,8 +70,8 @@ class Monitor:
 
     def to_dict(self) -> Data:
         errors: list[Data] = [
-            site._asdict() | {"op": op, "dtype": dtype, "error": error}
-            for (site, op, dtype), (_, error) in self._errors.items()
+            site._asdict() | {"op": op, "dtype": dtype, "error": error.largest}
+            for (site, op, dtype), error in self._errors.items()
         ]
         casts = self._casts.items()
         return {
@@ -152,17 +162,17 @@ class Monitor:
             return
         if is_cast and call.inputs[0].shape == call.output.shape:
             self._measure_cast(call, format, largest)
-        visits = self._errors.setdefault((call.site, call.name, format.name), [0, 0.0])
-        visits[0] += 1
+        seen = self._errors[call.site, call.name, format.name]
+        seen.visits += 1
         # Running an op twice is dear, so it is done at visits 1, 2, 4, 8 and so on.
-        is_due = math.log2(visits[0]).is_integer() and not is_cast
+        is_due = seen.visits.bit_count() == 1 and not is_cast
         is_tiny = largest < format.smallest_normal
         exact = None
         if call.inputs and (is_due or is_tiny):
             exact = call.inputs[0] if is_cast else in_fp32(call.op, call.args, call.kwargs)
         if exact is not None and exact.shape == call.output.shape:
             error = relative_error(call.output, exact)
-            visits[1] = max(visits[1], error)
+            seen.largest = max(seen.largest, error)
             if is_tiny and error >= _UNDERFLOW_ERROR:
                 kind = "gradient underflow" if call.site.phase == "backward" else "underflow"
                 self.events.add(call.event(kind, f"values that are {error:.0%} off"))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from fxcast.debug.folder import InputError
+from fxcast.debug.errors import InputError
 from fxcast.debug.summary import VERSION, Data
 from fxcast.debug.text import heading, line, short, table
 

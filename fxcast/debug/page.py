@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from fxcast.debug.folder import InputError
+from fxcast.debug.errors import InputError
 from fxcast.debug.summary import Data
 
 _MARK = '<!doctype html>\n<meta name="generator" content="fxcast report">'

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fxcast.debug.folder import InputError
+from fxcast.debug.errors import InputError
 
 AUTOCAST_DTYPES = {
     "bf16": "bfloat16",

@@ -53,17 +53,15 @@ class Sites:
 
     def current(self) -> Site:
         """Call this for every op, since it is how a backward op learns its forward's place."""
-        running = compat.running_autograd_node()
         # With gradients on inside a backward pass, a checkpoint is running its forward again.
-        if running and not torch.is_grad_enabled() and running[0] in self._of_nodes:
-            return self._of_nodes[running[0]]
+        node = None if torch.is_grad_enabled() else compat.running_autograd_node()
+        if node is not None and node in self._of_nodes:
+            return self._of_nodes[node]
         source, module = self._from_stack()
         self._of_nodes.setdefault(compat.newest_autograd_node(), Site(source, module, "backward"))
         if len(self._of_nodes) > _REMEMBERED_NODES:
             self._of_nodes.popitem(last=False)
-        return Site(
-            source, module, "backward" if running and not torch.is_grad_enabled() else "forward"
-        )
+        return Site(source, module, "forward" if node is None else "backward")
 
     def _from_stack(self) -> tuple[str, str]:
         source, inner = place_in(torch.fx.traceback.get_current_meta())  # inside a Dynamo graph

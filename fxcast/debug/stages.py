@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from fxcast.debug.folder import InputError
+from fxcast.debug.errors import InputError
 from fxcast.debug.summary import Data
 from fxcast.debug.text import NOTHING_COMPILED, line
 

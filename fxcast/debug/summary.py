@@ -49,6 +49,11 @@ def summarize(record: "GraphRecord") -> Data:
     }
 
 
+def every(run: Data, kind: str) -> list[Data]:
+    """The entries of one kind from all graphs, each with its graph's number."""
+    return [{"graph": n, **one} for n, graph in enumerate(run["graphs"]) for one in graph[kind]]
+
+
 def sources_of(lines: list[str]) -> dict[str, str]:
     """The text of each file that some `file:line` names."""
     files = dict.fromkeys(line.rpartition(":")[0] for line in lines if line)

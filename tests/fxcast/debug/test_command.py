@@ -211,6 +211,7 @@ def damage(folder, file, change):
         (None, ["dump", "--module", "x", "saved"], "try first, last"),
         (None, ["lint", "--fail-on", "x", "saved"], "choose from FX001"),
         (None, ["dump", "-o", "model.py/x", "train.py"], "cannot write to model.py/x"),
+        (None, ["dump", "--stage", "fold", "-o", "saved/", "saved"], "would replace the dump"),
         (None, ["report", "saved", "-o", "model.py"], "model.py is not a report"),
         (("run.json", lambda text: text[:9]), ["comms", "saved"], "is damaged"),
         (("graph0/00-dynamo-input.txt", lambda text: text[:40]), ["dump", "saved"], "cut short"),
