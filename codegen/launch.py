@@ -162,10 +162,24 @@ def _check_and_run(
     else:
         outputs = list(given)
         torch.autograd.graph.increment_version(outputs)
-    first = outputs[0]
-    if first.numel() == 0:
+    if outputs[0].numel() == 0:
         return outputs
 
+    launch, sources, targets = _lay_out(kernel, built, inputs, outputs)
+    launch(*sources, *targets)
+    for output, target in zip(outputs, targets, strict=True):
+        if target is not output:
+            output.detach().copy_(target)
+    if all(map(operator.is_, (*sources, *targets), (*inputs, *outputs))):
+        _plans.put(key, [*inputs, *(given or ())], Plan(launch, outputs))
+    return outputs
+
+
+def _lay_out(
+    kernel: Kernel, built: BuiltKernel, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> tuple[Callable[..., None], list[Tensor], list[Tensor]]:
+    """The flat or the tiled launch, and its operands: those given, or copies that it can take."""
+    first = outputs[0]
     # An index such as `i // 128` counts in row-major order, which tiles do not follow.
     whole, indexed = _inputs_by_access(kernel)
     row_major = any(not load.index.is_Integer or load.input in whole for load in indexed)
@@ -189,14 +203,7 @@ def _check_and_run(
         ]
         dimensions = tile_order(like.shape, strides + [like.stride()] * len(targets))
         launch = functools.partial(built.launch_tiled, dimensions)
-    launch(*sources, *targets)
-
-    for output, target in zip(outputs, targets, strict=True):
-        if target is not output:
-            output.detach().copy_(target)
-    if all(map(operator.is_, (*sources, *targets), (*inputs, *outputs))):
-        _plans.put(key, [*inputs, *(given or ())], Plan(launch, outputs))
-    return outputs
+    return launch, sources, targets
 
 
 def _are_allocated(tensors: Sequence[Tensor]) -> bool:

@@ -247,15 +247,15 @@ class TritonKernel:
         if size == 0:
             return
         addresses = [tensor.data_ptr() for tensor in tensors]
-        # All that Triton specializes on.
-        kind = (_block_for(size), size < 2**31, not functools.reduce(operator.or_, addresses) % 16)
-        block, relaunch = kind[0], self._relaunches.get(kind)
+        block, is_aligned = _block_for(size), not functools.reduce(operator.or_, addresses) % 16
+        kind = (block, size < 2**31, is_aligned)  # all that Triton specializes on
+        relaunch = self._relaunches.get(kind)
         if relaunch and relaunch(-(-size // block), *addresses, size, block):
             return
         programs, options = dense_launch(size)
         with torch.cuda.device_of(tensors[0]):
             compiled = self._module.kernel[(programs,)](*map(as_codes, tensors), size, **options)
-        if kind[-1]:
+        if is_aligned:
             self._remember(kind, compiled, tensors[0].device)
 
     def launch_tiled(self, dimensions: Sequence[Dimension], *tensors: Tensor) -> None:
@@ -281,7 +281,7 @@ class TritonKernel:
             rows, blocks = [], 0
             for size, input, output in zip(sizes, inputs, outputs, strict=True):
                 rows.append((blocks, size, input.data_ptr(), output.data_ptr()))
-                blocks += _blocks(size)
+                blocks += -(-size // BLOCK)
             if blocks == 0:
                 return
             table = torch.tensor(rows, dtype=torch.int64, device="cpu", pin_memory=first.is_cuda)
@@ -303,7 +303,3 @@ def _block_for(size: int) -> int:
 
 def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
-
-
-def _blocks(size: int) -> int:
-    return -(-size // BLOCK)

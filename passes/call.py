@@ -61,7 +61,8 @@ class Call:
 
     def insert(self) -> dict[fx.Node, fx.Node]:
         """Adds the call to the graph, and gives the node that is to replace each chain's root."""
-        launch, results = self._insert_launch(), {}
+        launch = self._insert_launch()
+        results: dict[fx.Node, fx.Node] = {}
         for position, served in enumerate(self.outputs):
             output = nodes.insert(served[0].root, operator.getitem, launch, position)
             results |= {chain.root: _insert_views(chain, output) for chain in served}
