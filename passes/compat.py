@@ -97,6 +97,11 @@ def is_a_whole_eager_op(cast: fx.Node) -> bool:
     return str(cast.meta.get("original_aten")) in (str(aten._to_copy.default), str(CONVERT))
 
 
+def eager_op_name(node: fx.Node) -> str:
+    """The ATen op, such as "add", that eager runs where the graph has `node`."""
+    return str(node.meta.get("original_aten")).removeprefix("aten.").partition(".")[0]
+
+
 def functional_collective(op: object) -> str:
     """The name of `op` if it is a functional collective or a wait, and else nothing."""
     qualified = getattr(op, "_qualified_op_name", None) or getattr(op, "_name", "")
@@ -153,6 +158,13 @@ def faking(values: object) -> Iterator[None]:
     """Run ops on the fake tensors in `values`, for their shapes, strides and dtypes."""
     mode = detect_fake_mode(values) or contextlib.nullcontext()
     with mode, enable_python_dispatcher(), without_autocast(), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
+def for_real() -> Iterator[None]:
+    """Run eager's own kernels on real tensors, while a graph is being compiled."""
+    with _disable_current_modes(), no_python_dispatcher(), without_autocast():
         yield
 
 

@@ -20,6 +20,7 @@ from fxcast.passes.origin import origin_of
 from fxcast.passes.pin import pin
 from fxcast.passes.product import product
 from fxcast.passes.reuse import reuse
+from fxcast.passes.scalars import scalars
 from fxcast.passes.simplify import simplify
 from fxcast.passes.transport import transport
 from fxcast.passes.widen import widen
@@ -78,6 +79,7 @@ def passes(settings: Settings) -> list[Pass]:
         ),
         Pass("transport", Level.SPLIT, transport),
         # After the split, so that backward saves the narrow tensors.
+        Pass("scalars", Level.SPLIT, lambda graph: scalars(graph) if settings.is_strict else []),
         Pass("product", Level.SPLIT, lambda graph: product(graph, settings.emulated)),
         Pass(
             "widen", Level.SPLIT, lambda graph: widen(graph, settings.emulated, settings.is_strict)

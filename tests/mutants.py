@@ -66,6 +66,12 @@ MUTANTS = [
         "tests/passes/test_collectives.py tests/fxcast/distributed/test_compiled.py",
     ),
     Mutant("transport", "fp8 is summed as bytes", "if transfer.name in MOVES:", "if True:"),
+    Mutant(
+        "scalars",
+        "the operands' order is ignored",
+        "operands.insert(position,",
+        "operands.insert(1,",
+    ),
     Mutant("product", "the bias is dropped", "if node.target is aten.addmm.default:", "if False:"),
     Mutant("widen", "an operand is not rounded", "if base.target is compat.CONVERT:", "if False:"),
     Mutant(

@@ -22,7 +22,7 @@ from tests.eager import BF16, FP16
 REORDER_SUMS = ("product", "widen")
 """These are compared with eager only, where a program's sums have one term that is not zero."""
 
-SETTINGS = Settings(emulated=(BF16, FP16))
+SETTINGS = Settings(emulated=(BF16, FP16), is_strict=True)
 LEVELS = {"dynamo": Level.DYNAMO, "joint": Level.JOINT}
 
 

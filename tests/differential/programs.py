@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.eager import BF16, FP16, FP32
 
-SIDE = 32  # large enough for a product to be widened
+# At the first a product is widened. At the second, scaling and fp8 run in our kernels too.
+SIDES = [32, 128]
 DTYPES = ["torch.float32", "torch.bfloat16", "torch.float16"]
 REGIONS = [*(f'"cpu", dtype={dtype}' for dtype in DTYPES[1:]), '"cpu", enabled=False']
 
@@ -29,6 +30,12 @@ STEPS = [
     "{a}.contiguous()",
     "{a}[:1].expand({a}.shape)",
     "{a}[order]",
+    "{a}.double().to({dtype})",
+    "{a}.unsqueeze(0).to({dtype})[0]",
+    "{a}.index_select(0, order)",
+    "{a}.gather(1, order.expand({a}.shape))",
+    "torch.nn.functional.embedding(order, {a})",
+    "torch.cat({a}.chunk(2)[::-1])",
     "torch.cat([{a}, {a}])[3 : len({a}) + 3]",
     "torch.cat([{a}[:5].to({dtype}), {b}[5:].to({dtype})])",
     "torch.empty_like({a}, dtype={dtype}).copy_({b})",
@@ -40,8 +47,16 @@ STEPS = [
 # Only strict numerics round after these.
 ARITHMETIC = [
     "{a} * 2",
+    "{a} * 0.1",
+    "0.1 - {a}",
+    "{a} + 0.1",
+    "({b}.detach()[0, 0] + {a}).to({dtype})",
     "{a} * {b}",
     "{a} + {b}",
+    "{a} * {b}.detach()[:, :1]",
+    "({a} * {b}.detach()[0, 0]).to({dtype})",
+    "({a}.float() / {b}.detach()[0, 0]).to(torch.float8_e4m3fn).to({dtype})",
+    "torch.where({b} > 0, {a}, {b})",
     "{a}.clamp(-300, 300)",
     "{a}.clone().mul_(0.5)",
     "{a}.clone().T.add_({b})",
@@ -63,15 +78,18 @@ COLLECTIVES = [
 @dataclass(frozen=True)
 class Program:
     source: str
+    outputs: int
     dtype: torch.dtype
     """Of the second input. The first is fp32."""
     ambient: torch.dtype | None
     trains: bool
     dynamic: bool
     has_arithmetic: bool
+    side: int
 
     def __str__(self):
-        return f"{self.source}\n# {self.dtype}, {self.ambient=}, {self.trains=}, {self.dynamic=}"
+        settings = {name: value for name, value in vars(self).items() if name != "source"}
+        return f"{self.source}\n# {settings}"
 
     def define(self):
         names = {"torch": torch, "dist": dist, "functional": functional}
@@ -79,7 +97,7 @@ class Program:
         exec(compile(self.source, "<program>", "exec"), names)
         return names["program"]
 
-    def inputs(self, side=SIDE):
+    def inputs(self, side):
         """Two values, and a permutation as indices and as a weight."""
         seed = dist.get_rank() if dist.is_initialized() else 0
         first = awkward((side, side), FP32, seed)
@@ -124,23 +142,32 @@ def _programs(draw, collectives):
     lines, depth, count = ["def program(v0, v1, order, shuffle):"], 1, 2
     length = draw(st.integers(2, 10))
     communicates_at = draw(st.sets(st.integers(0, length - 1), min_size=1, max_size=2))
+    before_a_break, crossing = 0, set()
     for position in range(length):
         depth = draw(st.integers(1, depth))
         # Python allows 20 nested blocks.
         for region in draw(st.lists(st.sampled_from(REGIONS), max_size=2 * (depth < 15))):
             lines.append(f"{'    ' * depth}with torch.autocast({region}):")
             depth += 1
-        a, b = f"v{count - draw(st.integers(1, 2))}", f"v{draw(st.integers(0, count - 1))}"
+        a, b = count - draw(st.integers(1, 2)), draw(st.integers(0, count - 1))
         choices = COLLECTIVES if collectives and position in communicates_at else steps
-        step = draw(st.sampled_from(choices)).format(a=a, b=b, dtype=draw(st.sampled_from(DTYPES)))
+        step = draw(st.sampled_from(choices))
+        before_a_break = count if step == BREAK else before_a_break
+        crossing |= {used for used in (a, b if "{b}" in step else a) if 2 <= used < before_a_break}
+        step = step.format(a=f"v{a}", b=f"v{b}", dtype=draw(st.sampled_from(DTYPES)))
         lines.append(f"{'    ' * depth}v{count} = {step}")
         count += 1
     if not trains and draw(rarely):
         lines.append(f"    v1[-1] = v{count - 1}[0].clone()")
-    lines.append(f"    return v{count - 1}, v{draw(st.integers(2, count - 1))}, v1")
+    # AOTAutograd gives zeros to a graph's output that has no gradient, so each must get one.
+    returned = [count - 1, draw(st.integers(2, count - 1)), 1, *sorted(crossing if trains else ())]
+    lines.append(f"    return {', '.join(f'v{number}' for number in returned)}")
     dtype, ambient = (draw(st.sampled_from([first, BF16, FP16])) for first in (FP32, None))
     dynamic = draw(rarely) and draw(st.booleans())  # these take several times as long
-    return Program("\n".join(lines), dtype, ambient, trains, dynamic, has_arithmetic)
+    side = draw(st.sampled_from(SIDES))
+    return Program(
+        "\n".join(lines), len(returned), dtype, ambient, trains, dynamic, has_arithmetic, side
+    )
 
 
 def generate(count, seed, collectives=False):

@@ -27,7 +27,6 @@ from tests.ranks import run_ranks
 
 COUNT = int(os.environ.get("FXCAST_PROGRAMS", 100))
 SEED = int(os.environ.get("FXCAST_SEED", 0))
-OUTPUTS = 3
 
 
 @pytest.fixture(autouse=True)
@@ -72,19 +71,19 @@ def compare(program, compile_it):
     """Whether eager accepts `program`. If so, the results must be the same."""
     torch.compiler.reset()
     compiled = compile_it(program)
-    for side in (programs.SIDE, programs.SIDE + 6)[: 1 + program.dynamic]:
+    for side in (program.side, program.side + 6)[: 1 + program.dynamic]:
         try:
             with no_weight_cache():
                 want = results(program.define(), program, side)
         except RuntimeError:  # such as for one 16-bit dtype concatenated in a region of the other
             return False
         got = results(compiled, program, side)
-        for ours, theirs in zip(got[:OUTPUTS], want, strict=False):
+        for ours, theirs in zip(got[: program.outputs], want, strict=False):
             assert_same_bits(ours, theirs)
             # Stock Inductor does not keep the strides of a view with gaps or repeats either.
             assert ours.stride() == theirs.stride() or not is_dense(theirs)
         # Gradients are sums, and AOTAutograd takes them in another order than eager.
-        assert_same(got[OUTPUTS:], want[OUTPUTS:], ONE_BF16_ROUNDING)
+        assert_same(got[program.outputs :], want[program.outputs :], ONE_BF16_ROUNDING)
     return True
 
 
