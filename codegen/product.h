@@ -36,7 +36,7 @@ void dot_columns(const Product& p, int64_t first) {
   for (int64_t row = 0; row < rows; ++row) {
     for (F32& sum : sums[row]) sum = F32{};
   }
-  for_each_vector(0, depth, [&](int64_t k, int lanes) __attribute__((always_inline)) {
+  for_each_vector(0, depth, [&](int64_t k, int lanes) FXCAST_LAMBDA {
     Floats column[kCount];
 #pragma GCC unroll 4
     for (int c = 0; c < kCount; ++c) {
@@ -66,7 +66,7 @@ void add_rows(const Product& p, int64_t first, int64_t begin, int64_t end) {
   const float* const left = p.left + first;
   float* const result = p.result;
   const int64_t rows = p.rows, depth = p.depth, columns = p.columns;
-  for_each_vector(begin, end, [=](int64_t n, int lanes) __attribute__((always_inline)) {
+  for_each_vector(begin, end, [=](int64_t n, int lanes) FXCAST_LAMBDA {
     Floats line[kCount];
 #pragma GCC unroll 4
     for (int k = 0; k < kCount; ++k) {

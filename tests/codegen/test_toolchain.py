@@ -1,5 +1,8 @@
+import errno
+import os
 import shlex
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -65,9 +68,20 @@ def test_simultaneous_builds_leave_one_library(cache):
     assert sorted(path.suffix for path in cache.iterdir()) == [".cpp", ".so"]
 
 
-def test_a_read_only_cache_still_gives_a_library(cache):
-    cache.chmod(0o500)
-    assert answer() == 42
+def test_a_read_only_cache_still_gives_a_library(cache, monkeypatch):
+    answer(1)
+    before, mkdir, refused = set(cache.iterdir()), os.mkdir, []
+
+    def refuse(path, *args, **kwargs):  # permissions would not stop root
+        if cache in Path(path).parents:
+            refused.append(path)
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        mkdir(path, *args, **kwargs)
+
+    monkeypatch.setattr(os, "mkdir", refuse)
+    assert (answer(1), len(refused)) == (1, 0)
+    assert (answer(2), len(refused)) == (2, 1)
+    assert set(cache.iterdir()) == before
 
 
 def test_a_cache_that_cannot_be_made_still_gives_a_library(tmp_path, monkeypatch):
