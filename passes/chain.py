@@ -13,6 +13,7 @@ from fxcast.codegen.ir import ELEMENT, MAX_LANES, Binary, Constant, Load, Output
 from fxcast.passes import nodes, ops
 from fxcast.passes.compat import aten
 from fxcast.passes.nodes import dtype_of, operand, value
+from fxcast.passes.scalars import rounded_operand
 
 _OPERATORS: dict[object, str] = {
     aten.add.Tensor: "add",
@@ -120,8 +121,10 @@ def _expression(chain: Chain, node: fx.Node, like: fx.Node) -> Value:
     tensors = sorted(node.all_input_nodes, key=lambda one: not _same_shape(one, like))
     values = {one: _expression(chain, one, like) for one in tensors}
     arguments: tuple[Any, ...] = node.args
-    left, right = (values[one] if isinstance(one, fx.Node) else Constant(one) for one in arguments)
-    result = Binary(_OPERATORS[node.target], left, right)
+    operands = [values[one] if isinstance(one, fx.Node) else Constant(one) for one in arguments]
+    if (position := rounded_operand(node)) is not None:
+        operands[position] = Round(operands[position], dtype_of(node))
+    result = Binary(_OPERATORS[node.target], *operands)
     return result if dtype_of(node) == torch.float32 else Round(result, dtype_of(node))
 
 

@@ -7,7 +7,7 @@ cannot hold, and `scale * x` does not. This pass asks eager which it is, and wri
     y = add(fp16_x, scale)      ->      y = add(fp16_x, round_to(scale, fp16))
     y = mul(fp16_x, scale)      ->      y = round_to(mul(cast(fp16_x, fp32), scale), fp16)
 
-The default numerics may keep any scalar in fp32.
+With the default numerics, Inductor may keep any scalar in fp32.
 """
 
 import functools
@@ -30,19 +30,35 @@ _PROBE = 1.2371
 
 def scalars(graph: fx.Graph) -> list[Decision]:
     decisions = []
-    for node in list(filter(_is_16_bit_arithmetic, graph.nodes)):
-        position = next((at for at in (0, 1) if _would_round(node.args[at], dtype_of(node))), None)
-        if position is None or not nodes.is_float(node.args[1 - position]):
-            continue
-        scalar = node.args[position]
-        home = value(scalar).device if isinstance(scalar, fx.Node) else None
-        if _eager_rounds(node.target, position, dtype_of(node), value(node).device, home):
+    for node in list(graph.nodes):
+        if (position := rounded_operand(node)) is not None:
             decisions.append(decide(node, "scalar rounded", "eager rounds it before the op"))
             _round_scalar(node, position)
-        else:
+        elif _inexact_operand(node) is not None:
             decisions.append(decide(node, "scalar kept", "eager reads it in fp32"))
             _compute_in_fp32(node)
     return decisions
+
+
+def rounded_operand(node: fx.Node) -> int | None:
+    """Which argument of `node` is a scalar that eager rounds before it computes, if any."""
+    position = _inexact_operand(node)
+    if position is None:
+        return None
+    scalar, result = node.args[position], value(node)
+    home = value(scalar).device if isinstance(scalar, fx.Node) else None
+    rounds = _eager_rounds(node.target, position, result.dtype, result.device, home)
+    return position if rounds else None
+
+
+def _inexact_operand(node: fx.Node) -> int | None:
+    if _is_16_bit_arithmetic(node):
+        for position, other in ((0, 1), (1, 0)):
+            if _would_round(node.args[position], dtype_of(node)) and nodes.is_float(
+                node.args[other]
+            ):
+                return position
+    return None
 
 
 def _is_16_bit_arithmetic(node: fx.Node) -> bool:
@@ -53,7 +69,6 @@ def _is_16_bit_arithmetic(node: fx.Node) -> bool:
         and not node.kwargs
         and nodes.is_float(node)
         and dtype_of(node).itemsize == 2
-        and not value(node).is_meta
         and compat.eager_op_name(node) in ("add", "sub", "rsub", "mul", "div")
     )
 
@@ -76,6 +91,8 @@ def _eager_rounds(
     op: Any, position: int, dtype: torch.dtype, device: torch.device, home: torch.device | None
 ) -> bool:
     """Whether rounding the scalar first changes no result. `home` is its device, if it has one."""
+    if device.type == "meta" or (device.type == "cuda" and not torch.cuda.is_available()):
+        return False  # no kernel can be asked, and none will run
 
     def results(number: float) -> Tensor:
         scalar = number if home is None else torch.tensor(number, dtype=torch.float32, device=home)

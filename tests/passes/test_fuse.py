@@ -163,6 +163,12 @@ def test_16_bit_arithmetic_rounds_after_each_step():
     )
 
 
+def test_a_scalar_is_rounded_only_where_eager_rounds_it():
+    x, scale = torch.randn(LARGE).to(BF16), torch.tensor(1.2371)
+    golden = fused(lambda x, scale: (scale * (x * scale + 0.1)).float(), x, scale)
+    assert "mul(bf16(in1[0]), bf16(add(bf16(mul(in0, in1[0])), bf16(0.1" in golden
+
+
 def test_fp8_is_split_out_of_inductors_kernel_where_that_is_slow():
     def middle(x):
         return x.sin().to(E4M3).float().cos()
