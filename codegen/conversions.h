@@ -155,7 +155,7 @@ FXCAST_INLINE Floats round_to(Floats x) {
 
 template <class Format>
 FXCAST_INLINE Floats load(const typename Format::Element* source, int lanes) {
-  prefetch_ahead(source);
+  prefetch_ahead<typename Format::Vector>(source);
   if (lanes == kLanes) return Format::decode(read<typename Format::Vector>(source));
   typename Format::Element padded[kLanes] = {};
   __builtin_memcpy(padded, source, lanes * sizeof *source);

@@ -152,7 +152,7 @@ FXCAST_INLINE int64_t cast_directly([[maybe_unused]] const typename From::Elemen
     }
 #pragma GCC unroll 2
     for (; i + kStep <= end; i += kStep) {
-      prefetch_ahead(source + i);
+      prefetch_ahead<Bytes>(source + i);
       if constexpr (kFrom == 2) {
         const Words first = read<Words>(source + i), second = read<Words>(source + i + kStep / 2);
         put(target + i, direct::narrow<From, To>(first, second), streams);

@@ -70,8 +70,9 @@ void add_rows(const Product& p, int64_t first, int64_t begin, int64_t end) {
     Floats line[kCount];
 #pragma GCC unroll 4
     for (int k = 0; k < kCount; ++k) {
-      line[k] = load_rounded<Stored, Rounded>(right + k * columns + n, lanes);
-      __builtin_prefetch(right + (k + kCount) * columns + n);
+      const auto* const source = right + k * columns + n;
+      line[k] = load_rounded<Stored, Rounded>(source, lanes);
+      prefetch_ahead<typename Stored::Vector>(source, kCount * columns * sizeof *source);
     }
     for (int64_t row = 0; row < rows; ++row) {
       Floats sum = load<fp32>(result + row * columns + n, lanes);

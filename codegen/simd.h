@@ -58,10 +58,15 @@ FXCAST_INLINE void write(void* target, Floats x) {
   write(static_cast<char*>(target) + kRegister, x.high);
 }
 
-// One page ahead, where the hardware's own prefetching does not look. A prefetch beyond the end
-// of a tensor is harmless.
-FXCAST_INLINE void prefetch_ahead(const void* address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + 4096));
+// By default one page ahead, where the hardware's own prefetching does not look. A prefetch beyond
+// the end of a tensor is harmless.
+template <class Vector>
+FXCAST_INLINE void prefetch_ahead(const void* address, int64_t bytes = 4096) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + bytes;
+  // Each cache line of the vector: fetching every other line is slower than fetching none.
+  for (unsigned line = 0; line < sizeof(Vector); line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
+  }
 }
 
 // Writes an output. Streaming goes around the caches, which saves reading each line in first; it
@@ -74,7 +79,7 @@ FXCAST_INLINE void put(void* target, Vector vector, [[maybe_unused]] bool stream
     return;
   }
 #endif
-  prefetch_ahead(target);
+  prefetch_ahead<Vector>(target);
   write(target, vector);
 }
 
