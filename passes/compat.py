@@ -186,12 +186,18 @@ def lower_as_rounding(op: OpOverload) -> None:
 
 
 def lower_as_read_only(op: OpOverload) -> None:
-    """Keep Inductor from recycling the memory of the tensors that `op` returns."""
+    """Keep Inductor from recycling the memory of the tensors that `op` returns.
+
+    They pass for views of its inputs, which it frees after their last use. It would hold anything
+    in its `never_reuse_buffers` until the graph ends.
+    """
     call = lowering.fallback_handler(op)
 
     def lower(*args: Any, **kwargs: Any) -> Any:
         results = call(*args, **kwargs)
-        V.graph.never_reuse_buffers.update(result.get_name() for result in results)
+        first: Any = V.graph.get_buffer(results[0].get_name())
+        (kernel,) = first.inputs
+        kernel.alias_names += [one.get_name() for one in kernel.inputs]
         return results
 
     lowering.register_lowering(op, type_promotion_kind=None)(lower)

@@ -1,12 +1,15 @@
 """Repeated inference reuses the casts of weights, and is never staler than eager."""
 
 import contextlib
+import copy
 import gc
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
+from fxcast.codegen import launch
 from fxcast.passes import weight_cache
 from tests.eager import FP16, ONE_BF16_ROUNDING, amp, assert_same, fxcast_compile, no_weight_cache
 
@@ -17,7 +20,6 @@ def linear():
 
 def convolution():
     layers = [nn.Conv2d(8, 8, 1), nn.ReLU(), nn.Conv2d(8, 8, 3, padding=1), nn.ReLU()]
-    # The activations have the size of a weight, so Inductor would like to recycle its memory.
     return nn.Sequential(*layers), torch.randn(1, 8, 2, 4)
 
 
@@ -49,6 +51,58 @@ def test_casts_are_kept_from_the_second_call_to_the_end_of_the_region(build):
             assert_fresh(compiled, model, x)
         assert [cast.data_ptr() for cast in kept()] == addresses
     assert kept() == []
+
+
+class Branches(nn.Sequential):
+    def forward(self, x):
+        return [layer(x) for layer in self]
+
+
+def test_a_kept_casts_memory_is_not_recycled(monkeypatch):
+    # As on a GPU: Inductor recycles only memory that it takes to be aligned.
+    monkeypatch.setattr("torch._inductor.graph.should_assume_input_aligned", lambda _: True)
+    # Each result needs new memory, of a weight's size.
+    model, x = Branches(*(nn.Linear(64, 64) for _ in range(4))), torch.randn(64, 64)
+    compiled = fxcast_compile(model)
+    with torch.no_grad(), amp():
+        for _ in range(3):
+            assert_fresh(compiled, model, x)
+
+
+def test_a_cast_that_is_not_kept_is_freed_after_its_last_use(monkeypatch):
+    model = nn.Sequential(*(nn.Conv2d(8, 8, 1, bias=False) for _ in range(8)))
+    compiled, run = fxcast_compile(model, disable=["group"]), launch.run
+    storages, alive = [], []
+
+    def watch(kernel, inputs, outputs=None):
+        results = run(kernel, inputs, outputs)
+        if isinstance(inputs[0], nn.Parameter):
+            alive.append(sum(storage() is not None for storage in storages))
+            storages.append(weakref.ref(results[0].untyped_storage()))
+        return results
+
+    monkeypatch.setattr(launch, "run", watch)
+    with torch.no_grad(), amp():
+        assert_fresh(compiled, model, torch.randn(1, 8, 2, 4))
+    assert len(alive) == 8
+    assert max(alive) <= 1
+
+
+class Learning(nn.Conv2d):
+    def forward(self, x):
+        y = super().forward(x)
+        self.weight[0] = y[0, :, :1, :1]
+        return super().forward(x), y
+
+
+def test_a_graph_may_write_to_a_weight_between_its_uses():
+    model, x = Learning(8, 8, 1), torch.randn(1, 8, 2, 4)
+    compiled = fxcast_compile(copy.deepcopy(model))
+    with torch.no_grad(), amp():
+        for _ in range(3):
+            with no_weight_cache():
+                want = model(x)
+            assert_same(compiled(x), want, ONE_BF16_ROUNDING)
 
 
 def step(model):
