@@ -67,17 +67,26 @@ def results(function, program, side):
     return outputs_and_gradients(function, program.inputs(side), region)
 
 
+def reference_cpu(compile_it):
+    """The passes are told that there are no bf16 instructions, so torch must use none either.
+
+    Those flush subnormals to zero, and a widened product keeps them.
+    """
+    return torch.backends.mkldnn.flags(enabled=compile_it is through_the_backend, allow_tf32=None)
+
+
 def compare(program, compile_it):
     """Whether eager accepts `program`. If so, the results must be the same."""
     torch.compiler.reset()
     compiled = compile_it(program)
     for side in (program.side, program.side + 6)[: 1 + program.dynamic]:
         try:
-            with no_weight_cache():
+            with no_weight_cache(), reference_cpu(compile_it):
                 want = results(program.define(), program, side)
         except RuntimeError:  # such as for one 16-bit dtype concatenated in a region of the other
             return False
-        got = results(compiled, program, side)
+        with reference_cpu(compile_it):
+            got = results(compiled, program, side)
         for ours, theirs in zip(got[: program.outputs], want, strict=False):
             assert_same_bits(ours, theirs)
             # Stock Inductor does not keep the strides of a view with gaps or repeats either.
