@@ -1,5 +1,6 @@
 """Questions about the nodes of ATen graphs, and the edits that passes make."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +20,8 @@ MATRIX_OPS = (*MATRIX_PRODUCTS, aten.convolution.default, aten.convolution_backw
 
 MOST_VIEWS = 32
 """How far a pass follows views. Without a limit, a long chain of them would take quadratic time."""
+
+_RESULTS_IN_A_PART = 64
 
 _CASTS = (compat.CONVERT, ops.ROUND, ops.CACHED_CAST)
 
@@ -175,3 +178,26 @@ def replace(old: fx.Node, new: fx.Node) -> None:
 def make_round(cast: fx.Node) -> None:
     """Swap `cast` for one whose rounding Inductor cannot skip."""
     replace(cast, insert(cast, ops.ROUND, cast.args[0], dtype_of(cast)))
+
+
+@contextlib.contextmanager
+def output_in_parts(graph: fx.Graph) -> Iterator[None]:
+    """Meanwhile, the graph returns its results through several small output nodes.
+
+    To replace one argument of a node fx rewrites them all, which for many results is quadratic.
+    """
+    output = graph.output_node()
+    returned, results = output.args, output.all_input_nodes
+    with graph.inserting_before(output):
+        parts = [
+            graph.create_node("output", "output", tuple(results[at : at + _RESULTS_IN_A_PART]))
+            for at in range(0, len(results), _RESULTS_IN_A_PART)
+        ]
+    output.args = ()
+    try:
+        yield
+    finally:
+        latest = dict(zip(results, (one for part in parts for one in part.args), strict=True))
+        output.args = fx.map_arg(returned, latest.__getitem__)
+        for part in parts:
+            graph.erase_node(part)

@@ -3,12 +3,13 @@
 import enum
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
-from fxcast.passes import compat
+from fxcast.passes import compat, nodes
 from fxcast.passes.collectives import compress_collectives
 from fxcast.passes.decision import Decision
 from fxcast.passes.fold import fold
@@ -112,7 +113,9 @@ def run(graph: fx.Graph, level: Level, settings: Settings) -> Iterator[tuple[str
             yield each.name, [Decision("", "", "", "skipped", "the option 'disable' names it")]
             continue
         try:
-            decisions = each.run(graph)
+            # A Dynamo graph must stay whole, since `fold` generates its code.
+            with nullcontext() if level is Level.DYNAMO else nodes.output_in_parts(graph):
+                decisions = each.run(graph)
         except Exception as error:
             raise PassError(
                 f"fxcast's pass {each.name!r} failed{_place(error)}: "

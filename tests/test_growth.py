@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import fx
 from torch.nn.parallel import DistributedDataParallel
 
 import fxcast.distributed as fd
 from bench import growth
 from fxcast.passes import pipeline
+from fxcast.passes.nodes import dtype_of
 from fxcast.passes.pipeline import Level
 from tests.eager import BF16, FP16, amp, assert_matches_eager
 from tests.fxcast.frameworks import task
@@ -42,6 +44,24 @@ def test_the_passes_work_is_linear(shape):
     calls_for_a_node(shape, 20)
     size = 150 if shape == "tapped_casts" else 300  # each of its casts becomes a kernel
     assert calls_for_a_node(shape, 5 * size) < 1.2 * calls_for_a_node(shape, size)
+
+
+def test_replacing_many_results_rewrites_few_arguments_for_each(monkeypatch):
+    """fx does that work in C++, where no count of calls sees it."""
+    replace, rewritten = fx.Node.replace_all_uses_with, []
+
+    def counting(old, new):
+        rewritten.append(sum(len(user.all_input_nodes) for user in old.users))
+        return replace(old, new)
+
+    graph = growth.aten_graph(growth.tapped_casts, 600)
+    (before,) = fx.map_arg(graph.output_node().args, dtype_of)
+    monkeypatch.setattr(fx.Node, "replace_all_uses_with", counting)
+    list(pipeline.run(graph, Level.SPLIT, growth.SETTINGS))
+    graph.lint()
+    assert len(rewritten) >= len(before) > 400
+    assert max(rewritten) < 100
+    assert [fx.map_arg(one.args[0], dtype_of) for one in graph.find_nodes(op="output")] == [before]
 
 
 def test_200_nested_regions():
