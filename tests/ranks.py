@@ -1,8 +1,10 @@
-"""The one way to run a test on several gloo ranks."""
+"""Runs a function, or a script under torchrun, on several gloo ranks."""
 
 import datetime
 import multiprocessing
 import os
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
@@ -36,6 +38,16 @@ def run_ranks(world_size, function, *args, may_die=(), timeout=300):
         lost = [rank for rank, path in enumerate(results) if not path.exists()]
         assert set(lost) <= set(may_die), f"ranks {lost} hung or crashed"
         return [torch.load(path, weights_only=False) if path.exists() else None for path in results]
+
+
+def torchrun(folder, *arguments):
+    """What two ranks print, if both succeed."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.check_output(
+        [*command, *arguments], cwd=folder, env=environment, timeout=400, text=True
+    )
 
 
 def _rank(folder, rank, world_size, function, args):

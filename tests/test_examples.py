@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.fxcast.debug.command import torchrun
+from tests.ranks import torchrun
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 

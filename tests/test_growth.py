@@ -15,9 +15,10 @@ from bench import growth
 from fxcast.passes import pipeline
 from fxcast.passes.nodes import dtype_of
 from fxcast.passes.pipeline import Level
-from tests.eager import BF16, FP16, amp, assert_matches_eager
+from tests.eager import BF16, FP16, amp, assert_matches_eager, assert_same
 from tests.fxcast.frameworks import task
 from tests.ranks import run_ranks
+from tests.tracing import Traced
 
 
 def calls_for_a_node(shape, size):
@@ -62,6 +63,17 @@ def test_replacing_many_results_rewrites_few_arguments_for_each(monkeypatch):
     assert len(rewritten) >= len(before) > 400
     assert max(rewritten) < 100
     assert [fx.map_arg(one.args[0], dtype_of) for one in graph.find_nodes(op="output")] == [before]
+
+
+def test_many_replaced_results_keep_their_values_and_order():
+    def many(x):
+        results = [(x * scale).to(BF16).float().to(BF16) for scale in range(1, 151)]
+        return [*results, None, results[3], x]
+
+    x = torch.randn(8)
+    traced = Traced(many, x)
+    assert len(traced.stage("simplify").decisions) >= 150
+    assert_same(traced.result, many(x))
 
 
 def test_200_nested_regions():

@@ -9,6 +9,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import fxcast
+from fxcast.passes.pipeline import PASS_NAMES
 from tests.eager import (
     BF16,
     ONE_BF16_ROUNDING,
@@ -179,9 +180,8 @@ def test_bad_options_are_refused_with_the_valid_ones(arguments, message):
         torch.compile(lambda x: x + 1, backend="fxcast", **arguments)(torch.ones(1))
 
 
-@pytest.mark.parametrize(
-    "name", ["fold", "lower", "reuse", "simplify", "product", "widen", "fuse", "group"]
-)
+# Without `pin`, Inductor drops the rounding to fp16.
+@pytest.mark.parametrize("name", [name for name in PASS_NAMES if name != "pin"])
 def test_a_disabled_pass_is_reported_and_changes_no_result(name):
     def layer(x, w):
         with amp():

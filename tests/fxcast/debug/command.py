@@ -1,13 +1,12 @@
 """Runs the `fxcast` command in a process of its own."""
 
 import os
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.ranks import PROCESSES
+from tests.ranks import PROCESSES, torchrun
 
 
 @dataclass
@@ -28,16 +27,6 @@ def fxcast(folder, *arguments, stdin="", environment=None):
         process.join(400)
         process.kill()
         return Finished(process.exitcode, streams[1].read_text(), streams[2].read_text())
-
-
-def torchrun(folder, *arguments):
-    """What two ranks print, if both succeed."""
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.check_output(
-        [*command, *arguments], cwd=folder, env=environment, timeout=400, text=True
-    )
 
 
 def under_torchrun(folder, *arguments):
