@@ -24,6 +24,8 @@ _STRICT = {"emulate_precision_casts": True, "pattern_matcher": False}
 
 _CHANGE_MESSAGES = ("narrow", "collectives", "transport")
 
+compat.keep_dynamo_out_of_the_weight_cache()
+
 
 def compile_graph(
     module: fx.GraphModule,

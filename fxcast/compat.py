@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from torch import fx
+from torch._dynamo import utils as dynamo_utils
 from torch._functorch import config as aot_config
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -39,6 +40,26 @@ def uses_cuda_graphs(patches: Mapping[str, Any]) -> bool:
 
 def is_restart(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.RestartAnalysis)
+
+
+def keep_dynamo_out_of_the_weight_cache() -> None:
+    """Have Dynamo run each op on its fake tensors with eager's weight cache off, from now on.
+
+    It holds the GIL while it waits for that cache's lock. Another thread under autocast may hold
+    the lock and wait for the GIL, and then the process hangs. Dynamo traces before it calls a
+    backend, so this cannot be limited to our own compilations.
+    """
+    run_node = dynamo_utils.run_node
+
+    def run_uncached(*args: Any, **kwargs: Any) -> Any:
+        was_enabled = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            return run_node(*args, **kwargs)
+        finally:
+            torch.set_autocast_cache_enabled(was_enabled)
+
+    dynamo_utils.run_node = run_uncached
 
 
 def reset_cuda_graphs() -> None:

@@ -18,7 +18,12 @@ from torch._inductor.virtualized import V, ops
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _pop_mode,
+    _push_mode,
+)
 
 __all__ = ["OpOverload"]
 
@@ -227,8 +232,13 @@ def plant_cached_cast() -> torch.Tensor:
     """A new tensor that only eager autocast's weight cache holds on to."""
     weight = torch.ones(1, 1, dtype=torch.float32, device="cpu", requires_grad=True)
     seen = _FirstOperand()  # type: ignore[no-untyped-call]
-    with torch.no_grad(), torch.autocast("cpu", dtype=torch.bfloat16), seen:
-        torch.mm(weight, weight)
+    # `with seen` would save and restore process-wide flags, which racing threads leave set.
+    _push_mode(seen)
+    try:
+        with torch.no_grad(), torch.autocast("cpu", dtype=torch.bfloat16):
+            torch.mm(weight, weight)
+    finally:
+        _pop_mode()
     return seen.operand
 
 

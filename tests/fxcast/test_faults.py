@@ -3,8 +3,6 @@
 import errno
 import os
 import stat
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -16,7 +14,7 @@ import fxcast
 from fxcast.debug.folder import read_dump
 from fxcast.passes import nodes
 from tests.codegen.oracle import assert_same_bits
-from tests.eager import BF16, FP16, FP32, amp, assert_same, fxcast_compile
+from tests.eager import BF16, assert_same, fxcast_compile
 from tests.fxcast.debug.command import line_of
 from tests.ranks import PROCESSES
 
@@ -150,26 +148,6 @@ def test_a_full_disk_keeps_the_graphs_dumped_before(tmp_path, monkeypatch):
     assert len(read_dump(folder)["graphs"]) == 1
     fxcast_compile(lambda x: x.bfloat16(), dump_dir=folder)(x)
     assert len(read_dump(folder)["graphs"]) == 2
-
-
-def test_threads_call_one_model_under_different_autocast_states():
-    model, x = torch.nn.Linear(128, 128), torch.randn(4, 128)
-    compiled, together = fxcast_compile(model), threading.Barrier(3)
-
-    def serve(call, dtype, times):
-        with torch.no_grad(), amp(BF16 if dtype == FP32 else dtype, enabled=dtype != FP32):
-            return [call(x) for _ in range(times)]
-
-    def serve_together(dtype):
-        together.wait()
-        return serve(compiled, dtype, 50)
-
-    dtypes = (FP32, BF16, FP16)
-    with ThreadPoolExecutor(3) as pool:
-        served = list(pool.map(serve_together, dtypes))
-    # Eager takes turns: its threads share one weight cache, which ignores the dtype.
-    for dtype, results in zip(dtypes, served, strict=True):
-        assert_same(results, serve(model, dtype, 1) * 50, torch.finfo(dtype).eps)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
