@@ -19,6 +19,7 @@ class Contender:
     setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """Config that Dynamo or AOTAutograd reads, which `options` does not reach."""
     trains: bool = True
+    autocasts: bool = True
 
     def stepper(
         self, workload: Workload, device: str, dtype: torch.dtype = torch.bfloat16
@@ -34,7 +35,7 @@ class Contender:
             with (
                 self.setting(),
                 torch.set_grad_enabled(workload.trains),
-                torch.autocast(device, dtype=dtype),
+                torch.autocast(device, dtype=dtype, enabled=self.autocasts),
             ):
                 return workload.step(call)
 
@@ -44,7 +45,9 @@ class Contender:
 CONTENDERS = {
     "fxcast": Contender("fxcast"),
     "no reuse": Contender("fxcast", {"disable": ["reuse"]}, trains=False),
+    "int8": Contender("fxcast", {"matmul": "int8"}),
     "eager": Contender(None),
+    "eager fp32": Contender(None, autocasts=False),
     "Inductor": Contender("inductor"),
     "faithful": Contender(
         "inductor",

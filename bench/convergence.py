@@ -76,20 +76,17 @@ def _parallel(strategy: str, method: str) -> nn.Module:
     return model
 
 
-def _train(strategy: str, method: str, seed: int, steps: int) -> dict[str, object]:
+def train(model: nn.Module, batches: torch.Generator, batch: int, steps: int) -> dict[str, object]:
     training, held_out = _texts()
-    torch.manual_seed(seed)
-    model = _parallel(strategy, method)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 30, (1 + math.cos(math.pi * step / steps)) / 2)
     )
-    batches = torch.Generator().manual_seed(1000 * seed + dist.get_rank())
     losses, seconds = [], []
     for _ in range(steps):
         start = time.perf_counter()
         optimizer.zero_grad()
-        loss = model(_windows(training, BATCH_PER_RANK, batches))
+        loss = model(_windows(training, batch, batches))
         loss.backward()
         optimizer.step()
         schedule.step()
@@ -97,9 +94,16 @@ def _train(strategy: str, method: str, seed: int, steps: int) -> dict[str, objec
         seconds.append(time.perf_counter() - start)
     with torch.no_grad():
         final = model(_windows(held_out, 256, torch.Generator().manual_seed(0))).item()
-    if dist.get_rank() == 0:
-        print(f"  {strategy}, {method}, seed {seed}: {final:.4f}", flush=True)
     return {"losses": losses, "held out": final, "step ms": 1e3 * statistics.median(seconds)}
+
+
+def _train(strategy: str, method: str, seed: int, steps: int) -> dict[str, object]:
+    torch.manual_seed(seed)
+    batches = torch.Generator().manual_seed(1000 * seed + dist.get_rank())
+    result = train(_parallel(strategy, method), batches, BATCH_PER_RANK, steps)
+    if dist.get_rank() == 0:
+        print(f"  {strategy}, {method}, seed {seed}: {result['held out']:.4f}", flush=True)
+    return result
 
 
 def _on_rank(seeds: int, steps: int) -> dict[str, list[dict[str, object]]]:

@@ -8,8 +8,8 @@ from bench.cold import cold_start
 from bench.timing import measure
 from bench.workloads import gpt2_training
 from fxcast.debug.compat import OpWatcher
-from fxcast.debug.monitor import Monitor
-from fxcast.debug.training import Training
+from fxcast.debug.run.training import Training
+from fxcast.debug.watch.monitor import Monitor
 
 
 def main() -> None:

@@ -18,9 +18,10 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxcast.passes import compat, pipeline
-from fxcast.passes.pipeline import Level, Settings
+from fxcast.passes.context import Context, Machine, Options
+from fxcast.passes.pipeline import Level
 
-SETTINGS = Settings(emulated=(torch.bfloat16,))
+CONTEXT = Context(Options(), Machine((torch.bfloat16,), "avx2"))
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -115,7 +116,7 @@ def cost(shape: str, size: int) -> tuple[dict[str, float], float]:
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
     before, start = _peak_bytes(), time.process_time()
     for level in [Level.DYNAMO] if is_dynamo else [Level.JOINT, Level.SPLIT]:
-        for name, _ in pipeline.run(graph, level, SETTINGS):
+        for name, _ in pipeline.run(graph, level, CONTEXT):
             seconds[name], start = time.process_time() - start, time.process_time()
     added = _peak_bytes() - before
     return {name: 1e6 * one / count for name, one in seconds.items()}, added / count

@@ -5,6 +5,7 @@ import argparse
 import torch
 
 from bench.contenders import CONTENDERS
+from bench.settings import describe_machine, keep_freed_memory
 from bench.timing import Timing, measure
 from bench.workloads import WORKLOADS
 
@@ -44,13 +45,15 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--random-weights", action="store_true", help="download nothing")
     arguments = parser.parse_args()
+    keep_freed_memory()
+    print(describe_machine(arguments.device))
     for name in arguments.workloads or WORKLOADS:
         print(WORKLOADS[name].__doc__, flush=True)
         timings, errors = time_workload(
             name, arguments.contenders, arguments.device, not arguments.random_weights
         )
         for label, timing in timings.items():
-            print(f"  {label:10}{timing!s:>18}   error {errors[label]:.2e}", flush=True)
+            print(f"  {label:11}{timing!s:>18}   error {errors[label]:.2e}", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from bench.timing import Timing, measure
-from fxcast.codegen.cpu import instruction_set
+from fxcast.codegen.cpu.isa import instruction_set
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,13 @@ def prefill(device: str, pretrained: bool = True) -> Workload:
     return Workload(model, lambda call: call(ids, use_cache=False).logits)
 
 
+def batched_prefill(device: str, pretrained: bool = True) -> Workload:
+    """distilgpt2 reads 8 times 128 tokens, and gives the logits of the last 8 of each."""
+    model, ids = _distilgpt2(device, pretrained, 128 + 7 * 8)
+    ids = ids.unfold(1, 128, 8).flatten(0, 1).contiguous()
+    return Workload(model, lambda call: call(ids, use_cache=False, logits_to_keep=8).logits)
+
+
 def decode(device: str, pretrained: bool = True) -> Workload:
     """distilgpt2 reads 32 tokens one by one, with a KV cache, in one autocast region."""
     model, ids = _distilgpt2(device, pretrained, 36)
@@ -124,5 +131,6 @@ def vit(device: str, pretrained: bool = True) -> Workload:
 
 
 WORKLOADS = {
-    each.__name__: each for each in (prefill, decode, gpt2_training, resnet, resnet_training, vit)
+    each.__name__: each
+    for each in (prefill, batched_prefill, decode, gpt2_training, resnet, resnet_training, vit)
 }

@@ -1,1 +1,1 @@
-"""Number formats, the kernel IR, and its Triton and C++ emitters."""
+"""Number formats, the kernel IR and its launch, and the wire codec. Targets are in cpu and gpu."""

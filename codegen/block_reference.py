@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .block_job import BlockJob, Codes, Operation
-from .formats import FP32
-from .ir import require_format
+from fxcast.codegen.block_job import BlockJob, Codes, Operation
+from fxcast.codegen.formats import FP32
+from fxcast.codegen.ir import require_format
 
 
 @torch.no_grad()

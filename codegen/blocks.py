@@ -23,13 +23,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from . import block_reference, cpp_blocks, cpu, triton_blocks
-from .block_job import BlockJob, Codes, Operation
-from .emit import KernelUnavailableError
-from .formats import BF16, E4M3, E5M2, FP16, FP32
-from .ir import require_format
-from .launch import report_fallback
-from .triton_target import hardware_of
+from fxcast.codegen import block_reference
+from fxcast.codegen.block_job import BlockJob, Codes, Operation
+from fxcast.codegen.cpu import blocks as cpu_blocks
+from fxcast.codegen.cpu import isa
+from fxcast.codegen.emit import KernelUnavailableError
+from fxcast.codegen.formats import BF16, E4M3, E5M2, FP16, FP32
+from fxcast.codegen.gpu import blocks as gpu_blocks
+from fxcast.codegen.gpu.elementwise import hardware_of
+from fxcast.codegen.ir import require_format
+from fxcast.codegen.launch import report_fallback
+from fxcast.codegen.layout import require_allocated
 
 CODE_DTYPES = (E4M3.dtype, E5M2.dtype)
 VALUE_DTYPES = (FP32.dtype, BF16.dtype, FP16.dtype)
@@ -100,9 +104,9 @@ def _build(
     formats = require_format(source), require_format(target)
     try:
         if device.type == "cpu":
-            return cpp_blocks.build(operation, *formats, cpu.instruction_set())
+            return cpu_blocks.build(operation, *formats, isa.instruction_set())
         if device.type == "cuda":
-            return triton_blocks.build(operation, *formats, hardware_of(device))
+            return gpu_blocks.build(operation, *formats, hardware_of(device))
         reason = f"there are no kernels for {device.type} devices"
     except KernelUnavailableError as error:
         reason = str(error)
@@ -128,6 +132,8 @@ def _check_codes(
         if fits and rows == scale_rows:
             if (length > 1 and data.stride(1) != 1) or (count > 1 and scales.stride(1) != 1):
                 raise ValueError("each row of data and of scales must be contiguous")
+            require_allocated(data, "data")
+            require_allocated(scales, "scales")
             return rows, length, min(block, length)
     raise ValueError(f"scales {list(scales.shape)} do not fit the blocks of {list(data.shape)}")
 
@@ -151,6 +157,5 @@ def _check_flat(
         )
     if size > most or not tensor.is_contiguous() or tensor.is_neg():
         raise ValueError(f"{name} must be contiguous, with at most {most} elements")
-    if size and not tensor.untyped_storage().nbytes():
-        raise RuntimeError(f"the data of {name} is not allocated")
+    require_allocated(tensor, name)
     return size

@@ -9,13 +9,14 @@ matrix of `length` columns whose rows are contiguous.
 """
 
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from . import blocks, launch
-from .formats import format_named
-from .ir import cast_kernel
+from fxcast.codegen import blocks, launch
+from fxcast.codegen.formats import format_named, is_fp8
+from fxcast.codegen.ir import cast_kernel
 
 WIRES = ("e4m3", "e5m2", "bf16", "fp16")
 
@@ -24,6 +25,17 @@ BLOCK = 128
 
 DEFAULT_MIN_BYTES = 1 << 20
 """About where compression starts to pay on a 2 Gbit/s link; see docs/distributed.md."""
+
+
+class _Arithmetic(Protocol):
+    """A number, or a size in a graph."""
+
+    def __add__(self: "_Size", other: int, /) -> "_Size": ...
+    def __mul__(self: "_Size", other: int, /) -> "_Size": ...
+    def __floordiv__(self: "_Size", other: int, /) -> "_Size": ...
+
+
+_Size = TypeVar("_Size", bound=_Arithmetic)
 
 
 @dataclass(frozen=True)
@@ -124,12 +136,13 @@ def check_wire(wire: object, min_bytes: object) -> None:
 
 def codec_for(wire: str) -> Codec:
     dtype = format_named(wire).dtype
-    return BlockCodec(dtype) if dtype.itemsize == 1 else Codec(dtype)
+    return BlockCodec(dtype) if is_fp8(dtype) else Codec(dtype)
 
 
-def share_of(size: int, ranks: int) -> int:
+def share_of(size: _Size, ranks: int) -> _Size:
     """How many of `size` values each rank sums in an all-reduce: whole blocks."""
-    return round_up((size + ranks - 1) // ranks, BLOCK)
+    unit = ranks * BLOCK
+    return (size + (unit - 1)) // unit * BLOCK
 
 
 def why_uncompressed(dtype: torch.dtype, wire: str) -> str | None:

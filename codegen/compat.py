@@ -1,6 +1,7 @@
 """What differs between releases of torch, and every private API of it that the kernels need."""
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -71,6 +72,12 @@ def relauncher(compiled: Any, device: torch.device) -> Callable[..., bool]:
     return relaunch
 
 
+def ptxas_release(capability: int) -> int:
+    """The major CUDA release of the ptxas that Triton picks for a GPU. Blackwell has its own."""
+    ptxas = importlib.import_module("triton.backends.nvidia.compiler").get_ptxas(capability)
+    return int(ptxas.version.partition(".")[0])
+
+
 def likeness_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Tests its arguments for the types, dispatch keys, dtypes, devices, shapes, strides and
     `requires_grad` of `tensors`, all in one call."""
@@ -101,3 +108,9 @@ def e4m3_saturates() -> bool:
     with _disable_current_modes():  # Kernels are also built while a graph is being traced.
         huge = torch.full((), torch.inf, dtype=torch.float32, device="cpu")
         return not huge.to(torch.float8_e4m3fn).float().isnan().item()
+
+
+@functools.cache
+def request_amx() -> bool:
+    """Asks Linux to let this process use the tile registers."""
+    return torch.cpu._init_amx()

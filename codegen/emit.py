@@ -3,8 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .formats import BF16, E4M3, E5M2, FP16, FP32
-from .ir import Binary, Constant, Kernel, Load, Round, Value, index_text, require_format
+from fxcast.codegen.formats import BF16, E4M3, E5M2, FP16, FP32
+from fxcast.codegen.ir import (
+    Binary,
+    Constant,
+    Kernel,
+    Load,
+    Round,
+    Value,
+    index_text,
+    require_format,
+)
 
 CONVERTIBLE = (FP32, BF16, FP16, E4M3, E5M2)
 """The formats that every target has conversions for."""

@@ -83,6 +83,17 @@ def format_of(dtype: torch.dtype) -> Format | None:
     return _BY_DTYPE.get(dtype)
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """The short name of `dtype`, such as "bf16"."""
+    format = format_of(dtype)
+    return format.name if format else str(dtype).removeprefix("torch.")
+
+
+def is_fp8(dtype: torch.dtype) -> bool:
+    """Whether `dtype` is a floating-point format of one byte, which int8 is not."""
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
 def format_named(name: str) -> Format:
     """The record called `name`, such as "bf16"."""
     if name not in _BY_NAME:

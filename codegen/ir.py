@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 import sympy
 import torch
 
-from .formats import Format, format_named, format_of
+from fxcast.codegen.formats import Format, format_named, format_of
 
 ELEMENT = sympy.Symbol("i", integer=True, nonnegative=True)
 """The number of the element being computed."""

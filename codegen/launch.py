@@ -15,15 +15,22 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from . import cpu
-from .compat import cuda_allocator, empty_strided_cpu
-from .cpp_target import CppKernel
-from .emit import KernelUnavailableError
-from .ir import ELEMENT, Kernel, Load
-from .layout import Dimension, is_dense, lies_like, tile_order
-from .memo import Memo
-from .proofs import NO_PROOFS, Proofs
-from .triton_target import TritonKernel, hardware_of
+from fxcast.codegen.compat import cuda_allocator, empty_strided_cpu
+from fxcast.codegen.cpu import isa
+from fxcast.codegen.cpu.elementwise import CppKernel
+from fxcast.codegen.emit import KernelUnavailableError
+from fxcast.codegen.gpu.elementwise import TritonKernel, hardware_of
+from fxcast.codegen.ir import ELEMENT, Kernel, Load
+from fxcast.codegen.layout import (
+    Dimension,
+    is_dense,
+    lies_like,
+    reach,
+    require_allocated,
+    tile_order,
+)
+from fxcast.codegen.memo import Memo
+from fxcast.codegen.proofs import NO_PROOFS, Proofs
 
 _reported: set[tuple[str, str]] = set()
 
@@ -43,15 +50,27 @@ class BuiltKernel(Protocol):
 class Plan:
     """All that a launch needs, once operands like its own have been checked."""
 
-    def __init__(self, launch: Callable[..., None], outputs: Sequence[Tensor]) -> None:
+    def __init__(
+        self, launch: Callable[..., None], outputs: Sequence[Tensor], given: Sequence[Tensor] = ()
+    ) -> None:
         device = outputs[0].device
         self.launch = launch
         self.layouts = [(tuple(output.shape), output.stride(), output.dtype) for output in outputs]
         self.allocate = empty_strided_cpu if device.type == "cpu" else cuda_allocator(device)
+        self._reaches = list(map(reach, given))
+        self._itemsizes = [tensor.itemsize for tensor in given]
+
+    def are_allocated(self, given: Sequence[Tensor]) -> bool:
+        """Tensors that are alike can still differ in what their storages hold."""
+        # `storage_holds` for each, without a Python call for each tensor of a long list.
+        ends = map(operator.add, map(Tensor.storage_offset, given), self._reaches)
+        needed = map(operator.mul, ends, self._itemsizes)
+        held = map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, given))
+        return all(map(operator.le, needed, held))
 
     def run_group(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
         """The outputs, or None if the tensors need the checks after all."""
-        if not _are_allocated(tensors):
+        if not self.are_allocated(tensors):
             return None
         outputs = list(itertools.starmap(self.allocate, self.layouts))
         self.launch(tensors, outputs)
@@ -99,7 +118,7 @@ def run(
     given = [*inputs, *(outputs or ())]
     key = kernel, len(inputs), outputs is None, given[0].shape if given else None
     plan = _plans.get(key, given)
-    if plan is None or not _are_allocated(given):
+    if plan is None or not plan.are_allocated(given):
         return _check_and_run(kernel, inputs, outputs, key)
     if outputs is None:
         outputs = list(itertools.starmap(plan.allocate, plan.layouts))
@@ -110,7 +129,12 @@ def run(
 
 
 def run_proven(kernel: Kernel, proofs: Proofs, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """`run` with no checks, for contiguous inputs of which `proofs` holds. No size is new to it."""
+    """`run` for contiguous inputs of which `proofs` holds. No size is new to it.
+
+    It checks only what no guard covers: that the inputs still have their memory.
+    """
+    for input in inputs:
+        require_allocated(input, "an operand")
     first = inputs[0]
     outputs = [first.new_empty(first.shape, dtype=output.dtype) for output in kernel.outputs]
     build(kernel, first.device, proofs).launch(*inputs, *outputs)
@@ -143,7 +167,7 @@ def run_group(kernel: Kernel, tensors: Sequence[Tensor]) -> list[Tensor]:
     if dense_inputs:
         launch(dense_inputs, dense_outputs)
     if plan is None and len(dense_inputs) == len(tensors):
-        _group_plans.put((kernel, tensors[0].shape), tensors, Plan(launch, outputs))
+        _group_plans.put((kernel, tensors[0].shape), tensors, Plan(launch, outputs, tensors))
     return outputs
 
 
@@ -171,7 +195,8 @@ def _check_and_run(
         if target is not output:
             output.detach().copy_(target)
     if all(map(operator.is_, (*sources, *targets), (*inputs, *outputs))):
-        _plans.put(key, [*inputs, *(given or ())], Plan(launch, outputs))
+        operands = [*inputs, *(given or ())]
+        _plans.put(key, operands, Plan(launch, outputs, operands))
     return outputs
 
 
@@ -206,17 +231,12 @@ def _lay_out(
     return launch, sources, targets
 
 
-def _are_allocated(tensors: Sequence[Tensor]) -> bool:
-    """False for empty tensors too, which only costs them the checks."""
-    return all(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
-
-
 @functools.cache
 def _try_build(kernel: Kernel, device: torch.device, proofs: Proofs) -> BuiltKernel | str:
     """The built kernel or the reason for its failure, so that neither is worked out twice."""
     try:
         if device.type == "cpu":
-            return CppKernel(kernel, cpu.instruction_set(), proofs)
+            return CppKernel(kernel, isa.instruction_set(), proofs)
         if device.type == "cuda":
             return TritonKernel(kernel, hardware_of(device), proofs)
     except KernelUnavailableError as error:
@@ -264,6 +284,4 @@ def _check_tensor(kernel: Kernel, tensor: Tensor, dtype: torch.dtype, device: to
         raise ValueError(
             f"'{kernel}' needs {dtype} on {device}, not {tensor.dtype} on {tensor.device}"
         )
-    # As after FSDP has freed a parameter.
-    if not tensor.untyped_storage().nbytes() and tensor.numel():
-        raise RuntimeError(f"'{kernel}' was given a tensor whose data is not allocated")
+    require_allocated(tensor, "an operand")

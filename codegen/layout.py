@@ -24,6 +24,32 @@ def is_dense(tensor: Tensor) -> bool:
     return True
 
 
+def reach(tensor: Tensor) -> int:
+    """How many elements of its storage `tensor` spans, from its first to its last."""
+    if tensor.is_contiguous():  # as every empty tensor is
+        return tensor.numel()
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps)
+
+
+def storage_holds(tensor: Tensor, elements: int) -> bool:
+    """Whether the storage of `tensor` has that many elements from the tensor's first on."""
+    end = (tensor.storage_offset() + elements) * tensor.itemsize
+    return bool(end <= tensor.untyped_storage().nbytes())
+
+
+def require_allocated(tensor: Tensor, name: str) -> None:
+    """Refuses a tensor whose storage was freed or shrunk, since a kernel would run past its end."""
+    elements = reach(tensor)
+    if elements and not storage_holds(tensor, elements):
+        needed = (tensor.storage_offset() + elements) * tensor.itemsize
+        raise RuntimeError(
+            f"the memory of {name} is not allocated: it needs {needed} bytes, and its storage has "
+            f"{tensor.untyped_storage().nbytes()}. If FSDP or an offloader freed it, bring it back "
+            "before this call"
+        )
+
+
 def lies_like(tensor: Tensor, dense: Tensor) -> bool:
     """Whether the memory of `tensor` holds its values in the order of `dense`."""
     if tensor.is_neg():

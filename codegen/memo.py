@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from .compat import likeness_check
+from fxcast.codegen.compat import likeness_check
 
 Result = TypeVar("Result")
 

@@ -22,8 +22,10 @@ class Proofs(NamedTuple):
 
     def __str__(self) -> str:
         facts = ["contiguous"]
-        facts += [f"a multiple of {self.multiple} elements"] * (self.multiple > 1)
-        facts += ["below 2^31 elements"] * self.fits_32_bits
+        if self.multiple > 1:
+            facts.append(f"a multiple of {self.multiple} elements")
+        if self.fits_32_bits:
+            facts.append("below 2^31 elements")
         return ", ".join(facts)
 
 

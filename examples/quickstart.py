@@ -1,8 +1,9 @@
-"""distilgpt2 writes text and ResNet-18 trains, under bf16 autocast: eager, Inductor and fxcast.
+"""distilgpt2 and ResNet-18 under bf16 autocast: eager, Inductor, fxcast, and 8-bit products.
 
-    python examples/quickstart.py [generate] [train]
+    python examples/quickstart.py [generate] [train] [read]
 
-The pretrained weights (400 MB) are downloaded on the first run.
+The pretrained weights (400 MB) are downloaded on the first run. `read` has the 8-bit row, since
+only its products are large enough to gain. Without bf16 instructions it takes several minutes.
 """
 
 import copy
@@ -18,7 +19,10 @@ from torch import nn
 import fxcast
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-BACKENDS = {"eager": None, "Inductor": "inductor", "fxcast": "fxcast"}
+# The arguments of `torch.compile` for each row.
+ROWS = {"eager": {}, "Inductor": {"backend": "inductor"}, "fxcast": {"backend": "fxcast"}}
+CODES = "e4m3" if DEVICE == "cuda" else "int8"
+EIGHT_BITS = {f"+ {CODES}": {"backend": "fxcast", "options": {"matmul": CODES}}}
 
 # Runs a model, and returns a tensor to compare and a line to show.
 Job = Callable[[nn.Module, bool], tuple[torch.Tensor, str]]
@@ -26,6 +30,22 @@ Job = Callable[[nn.Module, bool], tuple[torch.Tensor, str]]
 
 def autocast(enabled: bool) -> torch.autocast:
     return torch.autocast(DEVICE, dtype=torch.bfloat16, enabled=enabled)
+
+
+def read() -> None:
+    name = "distilbert/distilgpt2"
+    text = transformers.AutoTokenizer.from_pretrained(name)(nn.Module.__doc__).input_ids
+    ids = torch.tensor(text, device=DEVICE).unfold(0, 128, 8)[:16]
+    ids = ids.repeat(16 if DEVICE == "cuda" else 1, 1)
+
+    def job(model: nn.Module, mixed: bool) -> tuple[torch.Tensor, str]:
+        with autocast(mixed), torch.no_grad():
+            logits = model(ids, use_cache=False, logits_to_keep=8).logits
+        return logits, ""
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name).to(DEVICE)
+    title = f"distilgpt2 reads {len(ids)} texts of 128 tokens (error: the last 8 tokens' logits)"
+    compare(title, model, job, ROWS | EIGHT_BITS)
 
 
 def generate() -> None:
@@ -71,14 +91,14 @@ def train() -> None:
     compare("ResNet-18 takes 3 steps (error: the first step's logits)", pretrained, job)
 
 
-def compare(title: str, original: nn.Module, job: Job) -> None:
+def compare(title: str, original: nn.Module, job: Job, rows: dict[str, dict] = ROWS) -> None:
     print(f"\n{title}\n{'':10}{'error vs fp32':>14}{'seconds':>9}", flush=True)
     exact, _ = job(copy.deepcopy(original), False)
-    for label, backend in BACKENDS.items():
+    for label, how in rows.items():
         model = copy.deepcopy(original)
-        if backend:
+        if how:
             torch.compiler.reset()
-            model.compile(backend=backend)
+            model.compile(**how)
             with fxcast.explaining() as report:
                 job(model, True)
         start = time.perf_counter()
@@ -92,7 +112,7 @@ def compare(title: str, original: nn.Module, job: Job) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {"generate": generate, "train": train}
+    jobs = {"generate": generate, "train": train, "read": read}
     if unknown := set(sys.argv[1:]) - set(jobs):
         sys.exit(f"unknown job {unknown.pop()!r}; the jobs are {', '.join(jobs)}")
     transformers.logging.disable_progress_bar()

@@ -8,11 +8,12 @@ from fxcast.versions import check_torch
 if TYPE_CHECKING:
     from fxcast.casts import cast
     from fxcast.quantization import Quantized, dequantize, quantize
+    from fxcast.refreshing import refresh
     from fxcast.report import explain, explaining
 
 check_torch()
 
-__all__ = ["Quantized", "cast", "dequantize", "explain", "explaining", "quantize"]
+__all__ = ["Quantized", "cast", "dequantize", "explain", "explaining", "quantize", "refresh"]
 
 # Loaded on first use: a program that only casts should not wait for Inductor to import.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "quantize": "quantization",
     "dequantize": "quantization",
     "cast": "casts",
+    "refresh": "refreshing",
     "explain": "report",
     "explaining": "report",
 }

@@ -13,6 +13,7 @@ from fxcast.codegen import launch
 from fxcast.codegen.compat import is_plain, ops_are_observed
 from fxcast.codegen.emit import CONVERTIBLE
 from fxcast.codegen.ir import cast_kernel
+from fxcast.codegen.layout import storage_holds
 from fxcast.codegen.memo import Memo
 
 _DTYPES = frozenset(format.dtype for format in CONVERTIBLE)
@@ -67,7 +68,7 @@ def _cast_one(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     differentiable = tensor.requires_grad and torch.is_grad_enabled()
     remembers = type(size) is int and size >= _SMALLEST_REMEMBERED
     plan = _single_plans.get((dtype, size), (tensor,)) if remembers else None
-    if plan is not None and tensor.untyped_storage().nbytes():
+    if plan is not None and storage_holds(tensor, size):
         result = plan.allocate(*plan.layouts[0])
         plan.launch(tensor, result)
         return _with_gradient(tensor, result) if differentiable else result
@@ -81,7 +82,7 @@ def _cast_one(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     result = torch.empty_like(tensor, dtype=dtype)
     # The general checks in `run` would double the time of a small cast.
     dense = tensor.is_contiguous() or tensor.stride() == result.stride()
-    if dense and tensor.untyped_storage().nbytes():
+    if dense and storage_holds(tensor, size):
         built.launch(tensor, result)
         if remembers:
             _single_plans.put((dtype, size), (tensor,), launch.Plan(built.launch, [result]))

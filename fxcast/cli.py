@@ -7,13 +7,13 @@ from typing import Annotated, Literal
 
 import typer
 
-from fxcast.debug import comms, diff, explanation, lint, numerics, stages
+from fxcast.debug.data import VERSION
 from fxcast.debug.errors import InputError
-from fxcast.debug.folder import read_dump, reading
 from fxcast.debug.invocation import BAD_INPUT, Invocation
-from fxcast.debug.page import write_page
-from fxcast.debug.summary import VERSION
+from fxcast.debug.record.folder import read_dump, reading
 from fxcast.debug.text import line, show
+from fxcast.debug.views import comms, diff, explanation, lint, numerics, stages
+from fxcast.debug.views.page import write_page
 
 _EXIT_CODES = (
     "Exit status: the program's own if that is not 0; else 1 for findings that were to fail, or "
@@ -200,12 +200,15 @@ def _report(
 
 
 @_command("doctor", "fxcast doctor --json")
-def _doctor(as_json: AsJson = False) -> None:
-    """Versions, CPU features, compiler and GPU, and which kernels will run."""
+def _doctor(
+    quick: Annotated[bool, typer.Option("--quick", help="Skip the 8-bit recipes.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Versions, CPU, compiler and GPU, which kernels will run, and the speed of 8-bit products."""
     invocation = Invocation(as_json)
-    from fxcast.debug import doctor
+    from fxcast.debug.views import doctor
 
-    data = doctor.as_data()
+    data = doctor.as_data(quick)
     invocation.finish(lambda: data, lambda: doctor.as_text(data))
 
 

@@ -9,11 +9,32 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._dynamo import utils as dynamo_utils
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as aot_config
+from torch._functorch.partitioners import min_cut_rematerialization_partition as min_cut_partition
+from torch._guards import detect_fake_mode
 from torch._inductor import config as inductor_config
-from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.codegen.cpp import CppKernel
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.compile_fx import compile_fx_inner as compile_half
+from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
+from torch._inductor.virtualized import V
 
-from fxcast.passes.compat import tracing_like_eager
+__all__ = ["CustomGraphPass", "CustomPartitionerFn", "compile_half", "min_cut_partition"]
+
+
+def compile_whole(
+    module: fx.GraphModule, inputs: Sequence[Any], half: Callable[..., Any], patches: dict[str, Any]
+) -> Callable[..., Any]:
+    """Trace and split `module`, and have `half` compile the forward and the backward."""
+    return compile_fx(module, inputs, half, config_patches=patches)  # type: ignore[return-value]
+
+
+def inductor_option(name: str) -> Any:
+    return getattr(inductor_config, name)
 
 
 def inductor_option_names() -> list[str]:
@@ -42,24 +63,23 @@ def is_restart(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.RestartAnalysis)
 
 
-def keep_dynamo_out_of_the_weight_cache() -> None:
-    """Have Dynamo run each op on its fake tensors with eager's weight cache off, from now on.
-
-    It holds the GIL while it waits for that cache's lock. Another thread under autocast may hold
-    the lock and wait for the GIL, and then the process hangs. Dynamo traces before it calls a
-    backend, so this cannot be limited to our own compilations.
-    """
+def wrap_dynamos_ops(around: Callable[[object, Callable[[], Any]], Any]) -> None:
+    """From now on, Dynamo calls `around(backend, run)` to run an op on its fake tensors."""
     run_node = dynamo_utils.run_node
 
-    def run_uncached(*args: Any, **kwargs: Any) -> Any:
-        was_enabled = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
-        try:
-            return run_node(*args, **kwargs)
-        finally:
-            torch.set_autocast_cache_enabled(was_enabled)
+    def wrapped(tracer: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(_backend_of(tracer), lambda: run_node(tracer, *args, **kwargs))
 
-    dynamo_utils.run_node = run_uncached
+    dynamo_utils.run_node = wrapped
+
+
+def _backend_of(tracer: Any) -> object:
+    backend = getattr(tracer, "compiler_fn", None)
+    # Under DDP it is a method of the object that splits graphs, and that holds the backend.
+    backend = getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)
+    while inner := getattr(backend, "_torchdynamo_orig_backend", None):
+        backend = inner
+    return getattr(backend, "compiler_fn", backend)
 
 
 def reset_cuda_graphs() -> None:
@@ -67,70 +87,47 @@ def reset_cuda_graphs() -> None:
         trees.reset_cudagraph_trees()
 
 
-class _Hook(CustomGraphPass):
-    """Our passes as one of Inductor's custom passes, after any that the user has there."""
-
-    def __init__(self, run: Callable[[fx.Graph], None], key: str, theirs: Any) -> None:
-        self.run, self.key = run, key
-        self.theirs = theirs if isinstance(theirs, list | tuple) else [theirs] if theirs else []
-
-    def __call__(self, graph: fx.Graph) -> None:
-        for each in (*self.theirs, self.run):
-            each(graph)
-
-    def uuid(self) -> Any:
-        keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.theirs]
-        return None if None in keys else (self.key, *keys)
-
-    def __deepcopy__(self, memo: object) -> "_Hook":
-        return self  # Inductor copies its config, and a copy would record into a copied report
-
-
-def _keeping_round_trips() -> contextlib.AbstractContextManager[object]:
+def keeping_round_trips() -> contextlib.AbstractContextManager[object]:
     """Before 2.14, the C++ backend skips round trips through 16 bits, even when told not to."""
     if torch.__version__ >= "2.14":
         return contextlib.nullcontext()
-    from torch._inductor.codegen.cpp import CppKernel
-
     return mock.patch.object(CppKernel, "cache_dtype_convert", lambda *_: None)
 
 
-def compile_with_inductor(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    patches: Mapping[str, Any],
-    *,
-    cache_key: str,
-    on_joint: Callable[[fx.Graph], None],
-    on_split: Callable[[str, fx.Graph], None],
-    on_code: Callable[[str, str], None],
-) -> Callable[..., Any]:
-    """Compile `module`, calling back with the joint graph, and with each phase's graph and code.
+def adding_imports(
+    modules_for: Callable[[torch.nn.Module], list[str]],
+) -> contextlib.AbstractContextManager[object]:
+    """Have the code that Inductor generates for a graph import these modules."""
+    write_header = PythonWrapperCodegen.write_header
 
-    The callbacks are custom passes, because only those enter the key of Inductor's caches.
+    def write_header_and_imports(wrapper: PythonWrapperCodegen) -> None:
+        write_header(wrapper)
+        wrapper.imports.writelines([f"import {name}" for name in modules_for(V.graph.module)])
+
+    return mock.patch.object(PythonWrapperCodegen, "write_header", write_header_and_imports)
+
+
+def running_without_autocast() -> contextlib.AbstractContextManager[object]:
+    """AOTAutograd shields compiled code from autocast only if that is on while it compiles.
+
+    Backward may later be called inside a region that the forward was not.
     """
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    return mock.patch.object(torch._C, "_is_any_autocast_enabled", lambda: True)
 
-    phase = "forward"
 
-    def inner_compile(*args: Any, **kwargs: Any) -> Any:
-        nonlocal phase
-        phase = "backward" if kwargs.get("is_backward") else "forward"
-        with _keeping_round_trips():
-            compiled = compile_fx_inner(*args, **kwargs)
-        on_code(phase, getattr(compiled, "source_code", ""))
-        return compiled
+def python_autocast_rules() -> list[str]:
+    """The ops that were given an autocast rule from Python, each with its dispatch key."""
+    return [name for name in torch.library._impls if "/Autocast" in name]
 
-    hooks: dict[str, Callable[[fx.Graph], None]] = {
-        "joint_custom_pre_pass": on_joint,
-        "post_grad_custom_post_pass": lambda graph: on_split(phase, graph),
-    }
-    patches = dict(patches)
-    for name, run in hooks.items():
-        patches[name] = _Hook(run, cache_key, patches.get(name, getattr(inductor_config, name)))
-    with tracing_like_eager():
-        compiled: Any = compile_fx(module, inputs, inner_compile, config_patches=patches)
-    return compiled  # type: ignore[no-any-return]
+
+def process_group_sizes() -> list[tuple[str, int]]:
+    names = torch.distributed.distributed_c10d._world.pg_names
+    return sorted((name, group.size()) for group, name in names.items())
+
+
+def tracing_anew() -> contextlib.AbstractContextManager[object]:
+    """Keep AOTAutograd from taking a graph's trace from its cache. Inductor's own cache stays."""
+    return aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
@@ -138,10 +135,48 @@ def running_every_pass() -> Iterator[None]:
     """Keep Inductor from skipping passes, on a cache hit or by putting the backward off."""
     with (
         inductor_config.patch(fx_graph_cache=False, fx_graph_remote_cache=False),
-        aot_config.patch(
-            enable_autograd_cache=False,
-            enable_remote_autograd_cache=False,
-            force_non_lazy_backward_lowering=True,
-        ),
+        tracing_anew(),
+        aot_config.patch(force_non_lazy_backward_lowering=True),
     ):
         yield
+
+
+def frame_locals() -> Mapping[str, object]:
+    """The variables of the frame that Dynamo is compiling, as they were when it was entered."""
+    return InstructionTranslator.current_tx().output.local_scope
+
+
+def module_ids(call: fx.Node) -> list[int]:
+    """The `id` of each module that a call of a Dynamo graph lies in, outermost first."""
+    keys = [str(key).partition("@")[0] for key in call.meta.get("nn_module_stack", {})]
+    return [int(key) for key in keys if key.isdigit()]
+
+
+def add_guard(holds: Callable[[Mapping[str, object]], bool], text: str) -> None:
+    """Have Dynamo compile its frame again for a call of whose variables `holds` is false."""
+
+    def install(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(holds, [text], None)
+
+    install_guard(GlobalStateSource().make_guard(install))
+
+
+def with_sources_of(original: fx.GraphModule, copy: fx.GraphModule) -> fx.GraphModule:
+    """Give `copy` what Dynamo knows of the inputs, for AOTAutograd's guards and static inputs."""
+    inputs = (one.graph.find_nodes(op="placeholder") for one in (original, copy))
+    for old, new in zip(*inputs, strict=True):
+        new._dynamo_source = getattr(old, "_dynamo_source", None)
+    for name in ("_param_name_to_source", "_source_to_user_stacks"):
+        if hasattr(original, name):
+            setattr(copy, name, getattr(original, name))
+    return copy
+
+
+def fakes_beside(inputs: Sequence[Any], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Fakes like `tensors`, in the mode that a graph with these inputs will be traced in."""
+    mode = detect_fake_mode(inputs) if tensors else None
+    with mode or contextlib.nullcontext():
+        return [
+            torch.empty_strided(one.shape, one.stride(), dtype=one.dtype, device=one.device)
+            for one in tensors
+        ]

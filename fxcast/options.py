@@ -3,58 +3,65 @@
 import difflib
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import fields, replace
 from typing import Any
 
 from fxcast import compat
-from fxcast.codegen.codec import DEFAULT_MIN_BYTES, check_wire
-from fxcast.passes.pipeline import PASS_NAMES
+from fxcast.codegen.codec import check_wire
+from fxcast.codegen.scaling import CODES, SCALINGS
+from fxcast.passes.context import Options
+from fxcast.passes.pipeline import pass_names
+from fxcast.plan_file import format_named, read_plan
 
 NUMERICS = ("default", "strict")
 
+_FORMATS = {"matmul": [*CODES], "weights": ["keep", *CODES], "activations": [*CODES]}
 
-@dataclass(frozen=True)
-class Options:
-    """fxcast's options, checked, and those that it hands on to Inductor."""
 
-    numerics: str = "default"
-    wire: str | None = None
-    wire_min_bytes: int = DEFAULT_MIN_BYTES
-    disable: Collection[str] = ()
-    dump_dir: str | os.PathLike[str] | None = None
-    inductor: Mapping[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        require_choice("numerics", self.numerics, NUMERICS)
-        check_wire(self.wire, self.wire_min_bytes)
-        if not isinstance(self.dump_dir, str | os.PathLike | None):
+def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Options:
+    """Read and check the `mode` and `options` arguments of `torch.compile`."""
+    own = [each.name for each in fields(Options) if each.name != "inductor"]
+    given = dict(options or {})
+    ours = {key: given.pop(key) for key in own if key in given}
+    ours.setdefault("dump_dir", os.environ.get("FXCAST_DUMP_DIR") or None)
+    ours["precision"] = read_plan(ours.get("precision"))
+    for name, choices in _FORMATS.items():
+        if ours.get(name) is not None:
+            ours[name] = format_named(ours[name], repr(name), choices)
+    if isinstance(ours.get("scaling"), str):
+        ours["scaling"] = ours["scaling"].strip().lower()
+    inductor_keys = compat.inductor_option_names() if given else []
+    for key in given:
+        if str(key).replace("-", "_") not in inductor_keys:
             raise ValueError(
-                f"fxcast: 'dump_dir' takes the path of a folder, not {self.dump_dir!r}"
+                f"fxcast: unknown option {key!r}{_suggestion(key, own + inductor_keys)}. "
+                f"The options are {', '.join(own)}, and Inductor's own, which "
+                "torch._inductor.list_options() lists"
             )
-        if not isinstance(self.disable, list | tuple | set | frozenset):
-            raise ValueError(
-                f"fxcast: 'disable' takes a list of pass names, not {self.disable!r}; "
-                f"the passes are {', '.join(PASS_NAMES)}"
-            )
-        for name in self.disable:
-            require_choice("disable", name, PASS_NAMES)
+    chosen = Options(**ours, inductor=compat.inductor_patches(mode, given))
+    _check(chosen)
+    # In one order, so that the same choice has the same cache key.
+    return replace(chosen, disable=tuple(sorted(chosen.disable)))
 
-    @classmethod
-    def parse(cls, mode: str | None, options: Mapping[str, Any] | None) -> "Options":
-        """Read the `mode` and `options` arguments of `torch.compile`."""
-        own = [each.name for each in fields(cls) if each.name != "inductor"]
-        given = dict(options or {})
-        ours = {key: given.pop(key) for key in own if key in given}
-        ours.setdefault("dump_dir", os.environ.get("FXCAST_DUMP_DIR") or None)
-        inductor_keys = compat.inductor_option_names() if given else []
-        for key in given:
-            if str(key).replace("-", "_") not in inductor_keys:
-                raise ValueError(
-                    f"fxcast: unknown option {key!r}{_suggestion(key, own + inductor_keys)}. "
-                    f"The options are {', '.join(own)}, and Inductor's own, which "
-                    "torch._inductor.list_options() lists"
-                )
-        return cls(**ours, inductor=compat.inductor_patches(mode, given))
+
+def _check(options: Options) -> None:
+    require_choice("numerics", options.numerics, NUMERICS)
+    require_choice("scaling", options.scaling, SCALINGS)
+    least = options.matmul_min_size
+    if least is not None and (type(least) is not int or least < 0):
+        raise ValueError(
+            f"fxcast: 'matmul_min_size' takes a whole number from 0 on, or None, not {least!r}"
+        )
+    check_wire(options.wire, options.wire_min_bytes)
+    if not isinstance(options.dump_dir, str | os.PathLike | None):
+        raise ValueError(f"fxcast: 'dump_dir' takes the path of a folder, not {options.dump_dir!r}")
+    if not isinstance(options.disable, list | tuple | set | frozenset):
+        raise ValueError(
+            f"fxcast: 'disable' takes a list of pass names, not {options.disable!r}; "
+            f"the passes are {', '.join(pass_names())}"
+        )
+    for name in options.disable:
+        require_choice("disable", name, pass_names())
 
 
 def require_choice(option: str, given: object, choices: Collection[str | None]) -> None:

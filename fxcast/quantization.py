@@ -8,6 +8,7 @@ from torch import Tensor
 from fxcast.codegen import blocks
 from fxcast.codegen.compat import is_plain, ops_are_observed
 from fxcast.codegen.ir import require_format
+from fxcast.codegen.layout import require_allocated
 
 _FORMATS = {require_format(dtype).name: dtype for dtype in blocks.CODE_DTYPES}
 
@@ -48,7 +49,8 @@ def dequantize(q: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
         raise TypeError(f"expected the result of quantize, not {type(q).__name__}")
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
-    function = _dequantize_op if _needs_dispatch(q.data) else _dequantize
+    dispatches = _needs_dispatch(q.data) or not is_plain(q.scales)
+    function = _dequantize_op if dispatches else _dequantize
     if dtype in blocks.VALUE_DTYPES:
         return function(q.data, q.scales, q.block, dtype)
     return function(q.data, q.scales, q.block, torch.float32).to(dtype)
@@ -70,6 +72,11 @@ def _needs_dispatch(tensor: Tensor) -> bool:
     return torch.compiler.is_compiling() or ops_are_observed() or not is_plain(tensor)
 
 
+def _contiguous(tensor: Tensor, name: str) -> Tensor:
+    require_allocated(tensor, name)  # torch's copy would read past the end too
+    return tensor.contiguous()
+
+
 def _empty_codes(x: Tensor, dtype: torch.dtype, block: int) -> tuple[Tensor, Tensor]:
     count = (x.numel() + block - 1) // block
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(count, dtype=torch.float32)
@@ -77,9 +84,9 @@ def _empty_codes(x: Tensor, dtype: torch.dtype, block: int) -> tuple[Tensor, Ten
 
 def _quantize(x: Tensor, dtype: torch.dtype, block: int) -> tuple[Tensor, Tensor]:
     if x.dtype not in blocks.VALUE_DTYPES:
-        x = x.float()
+        x = _contiguous(x, "x").float()
     data, scales = _empty_codes(x, dtype, block)
-    blocks.encode(x.contiguous(), data.view(1, -1), scales.view(1, -1), block=block)
+    blocks.encode(_contiguous(x, "x"), data.view(1, -1), scales.view(1, -1), block=block)
     return data, scales
 
 
@@ -89,7 +96,8 @@ def _empty_values(data: Tensor, scales: Tensor, block: int, dtype: torch.dtype) 
 
 def _dequantize(data: Tensor, scales: Tensor, block: int, dtype: torch.dtype) -> Tensor:
     out = _empty_values(data, scales, block, dtype)
-    blocks.decode(data.contiguous().view(1, -1), scales.contiguous().view(1, -1), out, block=block)
+    data, scales = _contiguous(data, "data"), _contiguous(scales, "scales")
+    blocks.decode(data.view(1, -1), scales.view(1, -1), out, block=block)
     return out
 
 

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from fxcast import compat
-from fxcast.debug import explanation
-from fxcast.debug.summary import VERSION, summarize
+from fxcast.debug.data import VERSION
+from fxcast.debug.record.graph_record import GraphRecord
+from fxcast.debug.record.recording import recording
+from fxcast.debug.record.summary import summarize
 from fxcast.debug.text import plain_text
+from fxcast.debug.views import explanation
 from fxcast.passes.decision import Decision
-from fxcast.record import GraphRecord, recording
 
 
 @dataclass(frozen=True)

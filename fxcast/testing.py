@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fxcast.debug import stages
-from fxcast.debug.summary import summarize
+from fxcast.debug.record.summary import summarize
 from fxcast.debug.text import plain_text
+from fxcast.debug.views import stages
 from fxcast.report import explain
 
 

@@ -1,1 +1,1 @@
-"""FX graph passes, one per file."""
+"""The graph passes, in folders by role, and the pipeline that runs them in order."""

@@ -1,8 +1,8 @@
 """The private torch APIs that the passes use, and nothing else."""
 
 import contextlib
-import functools
-import re
+import inspect
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -12,12 +12,13 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._functorch import config as aot_config
+from torch._functorch import partitioners
 from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor import lowering, pattern_matcher
 from torch._inductor.virtualized import V, ops
 from torch._library.fake_class_registry import FakeScriptObject
-from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses import FakeTensorMode
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
@@ -30,13 +31,33 @@ __all__ = ["OpOverload"]
 aten = torch.ops.aten
 
 CONVERT = torch.ops.prims.convert_element_type.default
+IOTA = torch.ops.prims.iota.default
 UNSAFE_VIEW = aten._unsafe_view.default
+INT_MM = aten._int_mm.default
+GROUPED_MM = aten._grouped_mm.default
+SCALED_MM = aten._scaled_mm.default
+SCALED_GROUPED_MM = aten._scaled_grouped_mm.default
 CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+if torch.backends.mkldnn.is_available():
+    ONEDNN_CONVOLUTION = torch.ops.mkldnn._convolution_pointwise.default
+
+_OWN_NAMESPACES = (
+    *("aten", "prim", "prims", "inductor", "profiler", "fxcast"),
+    *("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"),
+)
+
+scaled_mm = torch._scaled_mm
+lower_cast = lowering.to_dtype
+
+ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+multi_head_attention = torch._native_multi_head_attention
 
 enter_region = torch.amp.autocast_mode._enter_autocast
 exit_region = torch.amp.autocast_mode._exit_autocast
 without_autocast = torch._C._DisableAutocast
+kernel_ops = ops
 sort_topologically = pattern_matcher.stable_topological_sort
 
 
@@ -45,41 +66,34 @@ def autocast_devices() -> list[str]:
     return list(torch._C._autocast_supported_devices())
 
 
+def op_names() -> list[str]:
+    """Those of all ops, such as "aten::add.Tensor"."""
+    return list(torch._C._dispatch_get_all_op_names())
+
+
+def tracing_backward_without_autocast() -> contextlib.AbstractContextManager[object]:
+    return aot_config.patch(backward_pass_autocast="off")  # type: ignore[no-any-return]
+
+
 @contextlib.contextmanager
-def tracing_like_eager() -> Iterator[None]:
-    """Have AOTAutograd's trace meet the autocast rules that eager meets.
-
-    Backward is traced as eager runs it, outside the forward's autocast. And `interpolate` is traced
-    through Python twins of its ops, which never call the overloads that have the rules.
-    """
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(aot_config.patch(backward_pass_autocast="off"))
-        for op in _resizing_ops():
-            twins = {key: _casting_first(op, twin) for key, twin in op.py_kernels.items()}
-            stack.callback(op._dispatch_cache.clear)
-            stack.enter_context(mock.patch.dict(op.py_kernels, twins))
+def wrapping_python_kernels(
+    op: OpOverload, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+) -> Iterator[None]:
+    """Have the tracer call `wrap(kernel)` in place of each kernel that `op` has in Python."""
+    wrapped = {key: wrap(kernel) for key, kernel in op.py_kernels.items()}
+    try:
+        with mock.patch.dict(op.py_kernels, wrapped):
             op._dispatch_cache.clear()
+            yield
+    finally:
+        op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def faking_apart() -> Iterator[None]:
+    """Run ops on new fake tensors, unseen by the trace that is under way."""
+    with _disable_current_modes(), no_python_dispatcher(), FakeTensorMode():
         yield
-
-
-@functools.cache
-def _resizing_ops() -> list[OpOverload]:
-    names = " ".join(torch._C._dispatch_get_all_op_names())
-    return [getattr(aten, name).vec for name in re.findall(r"aten::(_?upsample_\w+)\.vec", names)]
-
-
-def _casting_first(op: OpOverload, twin: Callable[..., Any]) -> Callable[..., Any]:
-    def call(x: torch.Tensor, *sizes: Any) -> Any:
-        if torch.is_autocast_enabled(x.device.type):
-            # What the dispatcher does with a small tensor of this kind.
-            shape, dtype, device = [2] * x.dim(), x.dtype, x.device
-            with _disable_current_modes(), no_python_dispatcher(), FakeTensorMode():
-                probe = torch.empty(shape, dtype=dtype, device=device)
-                dtype = op(probe, shape[2:], *sizes[1:-1], None).dtype
-            x = x.to(dtype)
-        return twin(x, *sizes)
-
-    return call
 
 
 def only_runs_subgraphs(node: fx.Node) -> bool:
@@ -90,10 +104,48 @@ def only_runs_subgraphs(node: fx.Node) -> bool:
     )
 
 
+def is_nested_region(node: fx.Node) -> bool:
+    """Whether `node` calls a `nested_compile_region`. Its second argument keys torch's traces."""
+    return isinstance(node.target, HigherOrderOperator) and node.target.name() == "invoke_subgraph"
+
+
 def backward_subgraph(node: fx.Node) -> object:
     """The argument of `node` that holds an `autograd.Function`'s backward, if there is one."""
     name = node.target.name() if isinstance(node.target, HigherOrderOperator) else None
     return node.args[1] if name == "autograd_function_apply" else None
+
+
+def argument(node: fx.Node, name: str) -> Any:
+    """What `node` passes as its op's parameter `name`. None if it passes none, or is no op."""
+    if not isinstance(node.target, OpOverload):
+        return None
+    names = [parameter.name for parameter in node.target._schema.arguments]
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}.get(name)
+
+
+def custom_op(call: fx.Node) -> str | None:
+    """The name, such as "mine::op", of the op that `call` calls, unless that is one of torch's."""
+    name = str(
+        getattr(call.target, "_qualified_op_name", None) or getattr(call.target, "_name", "")
+    )
+    is_op = isinstance(call.target, OpOverload | OpOverloadPacket)
+    return name if is_op and name.partition("::")[0] not in _OWN_NAMESPACES else None
+
+
+def has_autocast_rule(name: str, device: str) -> bool:
+    key = f"Autocast{torch._C._dispatch_key_for_device(device)}"
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, key
+    )
+
+
+def is_torchs_own_call(call: fx.Node) -> bool:
+    """Whether a node of a Dynamo graph calls a method, an operator or a function of torch."""
+    module = str(getattr(call.target, "__module__", ""))
+    # Dynamo wraps what it does not trace, such as numpy's methods and DTensor's.
+    is_wrapped = module.startswith("torch._dynamo")
+    is_ours = module.partition(".")[0] in ("torch", "_operator")
+    return call.op == "call_method" or (is_ours and not is_wrapped)
 
 
 def is_a_whole_eager_op(cast: fx.Node) -> bool:
@@ -167,45 +219,50 @@ def faking(values: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def faking_with(example: Any) -> Iterator[None]:
+    """The same for a value of Dynamo's graph, whose mode is not that of the trace under way."""
+    with example.fake_mode, without_autocast(), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
 def for_real() -> Iterator[None]:
     """Run eager's own kernels on real tensors, while a graph is being compiled."""
     with _disable_current_modes(), no_python_dispatcher(), without_autocast():
         yield
 
 
-def lower_as_rounding(op: OpOverload) -> None:
-    """Have Inductor fuse `op(x, dtype)` like any cast, but never skip its rounding."""
+@contextlib.contextmanager
+def recomputing(op: OpOverload) -> Iterator[None]:
+    """Have the partitioner know `op` as pointwise work, which backward can redo for free."""
+    default_ops = partitioners.get_default_op_list
 
-    def lower(source: Any, dtype: torch.dtype) -> Any:
-        # Inductor holds 16-bit values in fp32 variables, and its plain cast only relabels them.
-        def round_value(value: Any) -> Any:
-            stored = ops.to_dtype(value, dtype, use_compute_types=False)
-            return ops.to_dtype(stored, torch.float32, src_dtype=dtype)
+    def with_op() -> Any:
+        known = default_ops()
+        known.fusible_ops.add(op.overloadpacket)
+        known.recomputable_ops.add(op.overloadpacket)
+        return known
 
-        pointwise: Callable[[Any], Any] = lowering.make_pointwise(
-            round_value, override_return_dtype=dtype
-        )
-        return pointwise(source)
-
-    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+    with mock.patch.object(partitioners, "get_default_op_list", with_op):
+        yield
 
 
-def lower_as_read_only(op: OpOverload) -> None:
-    """Keep Inductor from recycling the memory of the tensors that `op` returns.
+@contextlib.contextmanager
+def partitioning_by(size_of: Callable[[fx.Node], int | None]) -> Iterator[None]:
+    """Have the partitioner take these sizes, where there is one.
 
-    They pass for views of its inputs, which it frees after their last use. It would hold anything
-    in its `never_reuse_buffers` until the graph ends.
+    It may also compute a product's operand again, since backward must write that out anyway.
     """
-    call = lowering.fallback_handler(op)
+    usual = partitioners._size_of
+    with (
+        mock.patch.object(partitioners, "_size_of", lambda node: size_of(node) or usual(node)),
+        aot_config.patch(ban_recompute_materialized_backward=False),
+    ):
+        yield
 
-    def lower(*args: Any, **kwargs: Any) -> Any:
-        results = call(*args, **kwargs)
-        first: Any = V.graph.get_buffer(results[0].get_name())
-        (kernel,) = first.inputs
-        kernel.alias_names += [one.get_name() for one in kernel.inputs]
-        return results
 
-    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+def memory_budget() -> float:
+    return float(aot_config.activation_memory_budget)
 
 
 def is_parameter(node: fx.Node) -> bool:
@@ -216,42 +273,110 @@ def is_parameter(node: fx.Node) -> bool:
     return getattr(node.meta.get("desc"), "idx", None) in context.fw_metadata.static_input_indices
 
 
-def version(tensor: torch.Tensor) -> int:
-    return tensor._version
+def is_tangent(node: fx.Node) -> bool:
+    """Whether `node` is the input of a joint graph that holds a result's gradient."""
+    return node.op == "placeholder" and "tangents" in str(node.target)
 
 
-class _FirstOperand(TorchDispatchMode):
-    """Sees the operand of the last op, after autocast has cast it."""
+def input_position(node: fx.Node) -> int | None:
+    """Which input of Dynamo's graph `node` is, or is a part of, as with a DTensor."""
+    description: Any = node.meta.get("desc")
+    while hasattr(description, "base"):
+        description = description.base
+    return getattr(description, "idx", None)
+
+
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is, or stands for, strided memory of its own."""
+    is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
+    return is_ordinary and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def is_static_input(node: fx.Node) -> bool:
+    """Whether an input of a Dynamo graph keeps its address, as a module's buffer does."""
+    return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def mark_static_input(node: fx.Node) -> None:
+    """CUDA graphs then read this input where it lies, and do not copy it."""
+    node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+    node._dynamo_source = None
+
+
+def borrowed_bytes(address: int, size: int, device: torch.device) -> torch.Tensor:
+    """Memory that belongs to another tensor, and is freed with it."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
+def packed_filters(weight: torch.Tensor, *geometry: object) -> torch.Tensor:
+    """The filters in oneDNN's own layout, which torch shows with these strides."""
+    if is_fake(weight):
+        return weight.new_empty_strided(weight.shape, (1, 0, 0, 0))
+    return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry)  # type: ignore[no-any-return]
+
+
+def lowering_of(op: OpOverload) -> Callable[..., Any]:
+    """Inductor's own, which then leaves the operands' dtypes as they are."""
+    return inspect.unwrap(lowering.lowerings[op])  # type: ignore[no-any-return]
+
+
+def share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one is other or torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
+
+
+def register_lowering(op: OpOverload, lower: Callable[..., Any]) -> None:
+    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+
+
+def lower_pointwise(compute: Callable[[Any], Any], source: Any, dtype: torch.dtype) -> Any:
+    return lowering.make_pointwise(compute, override_return_dtype=dtype)(source)
+
+
+def lower_as_call(op: OpOverload) -> Callable[..., Any]:
+    return lowering.fallback_handler(op)  # type: ignore[no-any-return]
+
+
+def declare_aliases_of_inputs(result: Any) -> None:
+    """Tell Inductor that the results of the call behind `result` share its inputs' memory."""
+    buffer: Any = V.graph.get_buffer(result.get_name())
+    (call,) = buffer.inputs
+    call.alias_names += [one.get_name() for one in call.inputs]
+
+
+@contextlib.contextmanager
+def seeing_ops(see: Callable[[OpOverload, Any, Any], None]) -> Iterator[None]:
+    """Call `see(op, args, kwargs)` for each op of this thread, after autocast has cast them."""
+    # Entering the mode would save and restore process-wide flags, which racing threads leave set.
+    _push_mode(_Seeing(see))
+    try:
+        yield
+    finally:
+        _pop_mode()
+
+
+class _Seeing(TorchDispatchMode):
+    def __init__(self, see: Callable[[OpOverload, Any, Any], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.see = see
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.operand: torch.Tensor = args[0]
+        self.see(op, args, kwargs or {})
         return op(*args, **(kwargs or {}))
 
 
-def plant_cached_cast() -> torch.Tensor:
-    """A new tensor that only eager autocast's weight cache holds on to."""
-    weight = torch.ones(1, 1, dtype=torch.float32, device="cpu", requires_grad=True)
-    seen = _FirstOperand()  # type: ignore[no-untyped-call]
-    # `with seen` would save and restore process-wide flags, which racing threads leave set.
-    _push_mode(seen)
-    try:
-        with torch.no_grad(), torch.autocast("cpu", dtype=torch.bfloat16):
-            torch.mm(weight, weight)
-    finally:
-        _pop_mode()
-    return seen.operand
+def dtype_cast_to(op: OpOverload, kwargs: dict[str, Any]) -> torch.dtype | None:
+    return kwargs.get("dtype") if op is aten._to_copy.default else None
 
 
-def has_matrix_instructions(dtype: torch.dtype) -> bool:
-    """Whether this CPU multiplies matrices of a 16-bit `dtype` in hardware, and torch uses it."""
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
-        return False
+def onednn_supports(dtype: torch.dtype) -> bool:
     if dtype == torch.float16:
         return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
-    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not _emulates_bf16()
-
-
-def _emulates_bf16() -> bool:
-    """oneDNN claims bf16 on every AVX-512 CPU, also on those where it only emulates it."""
-    features = torch.cpu.get_capabilities()
-    return features["architecture"] == "x86_64" and not features["avx512_bf16"]
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())

@@ -2,17 +2,21 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 
-from fxcast.passes.origin import origin_of
+from fxcast.passes.graph.autocast_state import Precision
+from fxcast.passes.graph.origin import origin_of
+from fxcast.passes.verdicts import Reason, Verdict
 
 
 @dataclass(frozen=True, eq=False)
 class TracedCast:
     """A cast as it was traced. Nodes that stand in for it carry this same object."""
 
-    conversion: str
-    reason: str
+    from_dtype: torch.dtype
+    to_dtype: torch.dtype
+    reason: Reason
     backward: bool
     bytes: int
     """Read plus written, at the sizes of the first call."""
@@ -24,29 +28,32 @@ class TracedCast:
 class Region:
     """An autocast region as it was written."""
 
-    precision: str
-    around: str
+    precision: Precision
+    around: Precision
     """The precision outside it."""
 
 
 @dataclass(frozen=True)
 class Decision:
-    """One line of a report."""
+    """One line of a report. `what` and `why` are for people, and no code may match on them."""
 
-    node: str
-    source: str
-    module: str
+    verdict: Verdict
     what: str
     why: str
+    node: str = ""
+    source: str = ""
+    module: str = ""
     cast: TracedCast | None = None
     region: Region | None = None
+    kept_bytes: int = 0
+    saved_bytes: tuple[int, int] = (0, 0)
+    """Before and after."""
 
     def __str__(self) -> str:
         return f"{self.node}: {self.what}: {self.why}"
 
 
-def decide(node: fx.Node, what: str, why: str) -> Decision:
+def decide(node: fx.Node, verdict: Verdict, what: str, why: str) -> Decision:
     origin = origin_of(node)
-    return Decision(
-        node.name, origin.source, origin.module, what, why, node.meta.get("fxcast_cast")
-    )
+    place = node.name, origin.source, origin.module
+    return Decision(verdict, what, why, *place, node.meta.get("fxcast_cast"))

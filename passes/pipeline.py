@@ -1,30 +1,46 @@
 """The passes, in their order, and the one place that runs them."""
 
 import enum
+import logging
+import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
-import torch
 from torch import fx
 
-from fxcast.passes import compat, nodes
-from fxcast.passes.collectives import compress_collectives
+from fxcast.passes import compat
+from fxcast.passes.autocast.fold import fold
+from fxcast.passes.autocast.lower import mark_origins, tag_casts
+from fxcast.passes.autocast.pin import pin
+from fxcast.passes.autocast.plan import plan
+from fxcast.passes.autocast.scalars import scalars
+from fxcast.passes.autocast.settle import settle
+from fxcast.passes.autocast.simplify import simplify
+from fxcast.passes.comms.collectives import compress_collectives
+from fxcast.passes.comms.narrow import narrow
+from fxcast.passes.comms.transport import transport
+from fxcast.passes.context import Context
 from fxcast.passes.decision import Decision
-from fxcast.passes.fold import fold
-from fxcast.passes.fuse import fuse
-from fxcast.passes.group import group
-from fxcast.passes.lower import mark_origins, tag_casts
-from fxcast.passes.narrow import narrow
-from fxcast.passes.origin import origin_of
-from fxcast.passes.pin import pin
-from fxcast.passes.product import product
-from fxcast.passes.reuse import reuse
-from fxcast.passes.scalars import scalars
-from fxcast.passes.simplify import simplify
-from fxcast.passes.transport import transport
-from fxcast.passes.widen import widen
+from fxcast.passes.fusion.fuse import fuse
+from fxcast.passes.fusion.group import group
+from fxcast.passes.graph import nodes
+from fxcast.passes.graph.halves import Halves
+from fxcast.passes.graph.origin import origin_of
+from fxcast.passes.graph.subgraphs import is_inlined
+from fxcast.passes.matmul.choose import choose
+from fxcast.passes.matmul.kept_codes import kept_codes
+from fxcast.passes.matmul.product import product
+from fxcast.passes.matmul.scaled import scaled
+from fxcast.passes.matmul.selects import selects
+from fxcast.passes.matmul.widen import widen
+from fxcast.passes.memory.keep import keep
+from fxcast.passes.memory.reuse import reuse
+from fxcast.passes.memory.saved import saved
+from fxcast.passes.verdicts import Verdict
+
+_log = logging.getLogger("fxcast.passes")
 
 
 class Level(enum.Enum):
@@ -32,106 +48,120 @@ class Level(enum.Enum):
 
     DYNAMO = "the user's calls, as Dynamo captured them"
     JOINT = "ATen ops, forward and backward in one graph"
+    PARTITION = "`Halves`: the forward, the backward, and what is saved between them"
     SPLIT = "ATen ops, forward or backward, after Inductor's own rewrites"
-
-
-@dataclass(frozen=True)
-class Settings:
-    """All that the passes' results depend on besides the graph. It is part of the cache key."""
-
-    disable: tuple[str, ...] = ()
-    emulated: tuple[torch.dtype, ...] = ()
-    """The dtypes that the CPU has no matrix instructions for."""
-    instruction_set: str = "avx2"
-    why_no_reuse: str | None = None
-    wire: str | None = None
-    wire_min_bytes: int = 0
-    is_strict: bool = False
-    is_preview: bool = False
-    """Whether the graph is for a device that is not here, so that no kernel can be tried."""
 
 
 @dataclass(frozen=True)
 class Pass:
     name: str
     level: Level
-    run: Callable[[fx.Graph], list[Decision]]
+    run: Callable[[Any, Context], list[Decision]]
+    """Rewrites the graph of its level in place."""
+    _: KW_ONLY
+    is_exact: bool
+    """Whether the graph, run op by op, gives the same bits after it. Random programs check that."""
+    changes_messages: bool = False
+    """Whether it changes what collectives send. All ranks must then run it, or none."""
+    calls_kernels: bool = False
+    """Whether it adds calls that Inductor cannot inline."""
 
 
-def passes(settings: Settings) -> list[Pass]:
-    return [
-        Pass("fold", Level.DYNAMO, fold),
-        # AOTAutograd traces between these two halves, and that inserts the casts.
-        Pass("lower", Level.DYNAMO, mark_origins),
-        Pass("lower", Level.JOINT, tag_casts),
-        # Before casts move, while they stand where eager has them.
-        Pass("reuse", Level.JOINT, lambda graph: reuse(graph, settings.why_no_reuse)),
-        Pass("simplify", Level.JOINT, simplify),
-        # Before Inductor's joint passes, which would drop a rounding that the user wrote.
-        Pass("pin", Level.JOINT, pin),
-        # Before the split, while a choice by size can still add a guard.
-        Pass(
-            "narrow", Level.JOINT, lambda graph: narrow(graph, "transport" not in settings.disable)
-        ),
-        Pass(
-            "collectives",
-            Level.JOINT,
-            lambda graph: compress_collectives(graph, settings.wire, settings.wire_min_bytes),
-        ),
-        Pass("transport", Level.SPLIT, transport),
-        # After the split, so that backward saves the narrow tensors.
-        Pass("scalars", Level.SPLIT, lambda graph: scalars(graph) if settings.is_strict else []),
-        Pass("product", Level.SPLIT, lambda graph: product(graph, settings.emulated)),
-        Pass(
-            "widen", Level.SPLIT, lambda graph: widen(graph, settings.emulated, settings.is_strict)
-        ),
-        # After every pass that adds casts.
-        Pass(
-            "fuse",
-            Level.SPLIT,
-            lambda graph: fuse(graph, settings.instruction_set, settings.is_preview),
-        ),
-        Pass("group", Level.SPLIT, group),
-    ]
+PASSES = [
+    # Before `plan` puts casts between the weights and their calls.
+    Pass("scaled", Level.DYNAMO, choose, is_exact=True),
+    Pass("keep", Level.DYNAMO, keep, is_exact=False),
+    Pass("plan", Level.DYNAMO, plan, is_exact=False),
+    Pass("fold", Level.DYNAMO, fold, is_exact=True),
+    # AOTAutograd traces between these two halves, and that inserts the casts.
+    Pass("lower", Level.DYNAMO, mark_origins, is_exact=True),
+    Pass("lower", Level.JOINT, tag_casts, is_exact=True),
+    # Before casts move, while they stand where eager has them.
+    Pass("reuse", Level.JOINT, reuse, is_exact=True),
+    Pass("simplify", Level.JOINT, simplify, is_exact=True),
+    # Before Inductor's joint passes, which would drop a rounding that the user wrote.
+    Pass("pin", Level.JOINT, pin, is_exact=True),
+    # Before the split, so that forward and backward agree on each value that they share.
+    Pass("settle", Level.JOINT, settle, is_exact=True),
+    # After the roundings are settled, and before the split, so that backward saves 8 bits.
+    Pass("scaled", Level.JOINT, scaled, is_exact=False),
+    Pass("keep", Level.JOINT, kept_codes, is_exact=False),
+    Pass("selects", Level.JOINT, selects, is_exact=True),
+    # Before the split, while a choice by size can still add a guard.
+    Pass("narrow", Level.JOINT, narrow, is_exact=True, changes_messages=True),
+    Pass("collectives", Level.JOINT, compress_collectives, is_exact=False, changes_messages=True),
+    Pass("saved", Level.PARTITION, saved, is_exact=False),
+    Pass("transport", Level.SPLIT, transport, is_exact=True, changes_messages=True),
+    # After the split, so that backward saves the narrow tensors.
+    Pass("scalars", Level.SPLIT, scalars, is_exact=True),
+    Pass("product", Level.SPLIT, product, is_exact=False, calls_kernels=True),
+    Pass("widen", Level.SPLIT, widen, is_exact=False),
+    # After every pass that adds casts.
+    Pass("fuse", Level.SPLIT, fuse, is_exact=True, calls_kernels=True),
+    Pass("group", Level.SPLIT, group, is_exact=True, calls_kernels=True),
+]
 
 
-PASS_NAMES = tuple(dict.fromkeys(each.name for each in passes(Settings())))
+def pass_names() -> list[str]:
+    return list(dict.fromkeys(each.name for each in PASSES))
+
+
+def passes_at(level: Level) -> list[Pass]:
+    return [each for each in PASSES if each.level is level]
 
 
 class PassError(RuntimeError):
     """A pass failed, which is a bug in fxcast."""
 
 
-def run(graph: fx.Graph, level: Level, settings: Settings) -> Iterator[tuple[str, list[Decision]]]:
+def run(
+    graph: fx.Graph | Halves, level: Level, context: Context
+) -> Iterator[tuple[str, list[Decision]]]:
     """Run the passes of one level, and yield each one's name and decisions as it finishes."""
-    if level is Level.SPLIT:
+    if level is Level.SPLIT and isinstance(graph, fx.Graph):
         compat.sort_topologically(graph)  # Inductor's rewrites may leave it unsorted
-    for each in passes(settings):
-        if each.level is not level:
+    for each in passes_at(level):
+        if why := _why_skipped(each, graph, context):
+            _log.debug("%s pass %s is skipped: %s", level.name.lower(), each.name, why)
+            yield each.name, [Decision(Verdict.DECLINED, "skipped", why)]
             continue
-        if each.name in settings.disable:
-            yield each.name, [Decision("", "", "", "skipped", "the option 'disable' names it")]
-            continue
-        try:
-            # A Dynamo graph must stay whole, since `fold` generates its code.
-            with nullcontext() if level is Level.DYNAMO else nodes.output_in_parts(graph):
-                decisions = each.run(graph)
-        except Exception as error:
-            raise PassError(
-                f"fxcast's pass {each.name!r} failed{_place(error)}: "
-                f"{type(error).__name__}: {error}\n"
-                f"To compile without it, pass options={{'disable': [{each.name!r}]}}."
-            ) from error
+        start = time.perf_counter()
+        decisions = _run_one(each, graph, context)
+        figures = 1000 * (time.perf_counter() - start), len(decisions)
+        _log.debug("%s pass %s: %.1f ms, %d decisions", level.name.lower(), each.name, *figures)
         yield each.name, decisions
+
+
+def _why_skipped(each: Pass, graph: fx.Graph | Halves, context: Context) -> str | None:
+    if each.name in context.options.disable:
+        return "the option 'disable' names it"
+    if each.calls_kernels and isinstance(graph, fx.Graph) and is_inlined(graph):
+        return "this graph becomes part of one of Inductor's kernels"
+    return None
+
+
+def _run_one(each: Pass, graph: fx.Graph | Halves, context: Context) -> list[Decision]:
+    try:
+        # A Dynamo graph must stay whole, since `fold` generates its code.
+        if each.level is Level.DYNAMO or isinstance(graph, Halves):
+            return each.run(graph, context)
+        with nodes.output_in_parts(graph):
+            return each.run(graph, context)
+    except Exception as error:
+        raise PassError(
+            f"fxcast's pass {each.name!r} failed{_place(error)}: "
+            f"{type(error).__name__}: {error}\n"
+            f"To compile without it, pass options={{'disable': [{each.name!r}]}}."
+        ) from error
 
 
 def _place(error: Exception) -> str:
     """The node that a failed pass was at: the first one that its innermost frame holds."""
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if frame.f_globals.get("__package__") != __package__:
+        if not frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
             continue
         for held in frame.f_locals.values():
             if isinstance(held, fx.Node):
-                source = origin_of(held).source
-                return f" at the node {held.name!r}" + f" (from {source})" * bool(source)
+                place, source = f" at the node {held.name!r}", origin_of(held).source
+                return f"{place} (from {source})" if source else place
     return ""

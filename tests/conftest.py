@@ -1,11 +1,25 @@
+import gc
 import os
 import tempfile
+from pathlib import Path
+
+# Kernels stay out of the user's own cache, but are shared between workers and runs.
+os.environ.setdefault("FXCAST_CACHE_DIR", f"{tempfile.gettempdir()}/fxcast-tests-{os.getuid()}")
+# Each process would otherwise spend seconds on trying the CPU's vector instructions.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# An idle thread would otherwise spin on the core that another worker needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# For the server that forks ranks, wherever it starts.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")])
+)
 
 import pytest
 import torch
 
-# Kernels stay out of the user's own cache, but are shared between workers and runs.
-os.environ.setdefault("FXCAST_CACHE_DIR", f"{tempfile.gettempdir()}/fxcast-tests-{os.getuid()}")
+
+def pytest_collection_finish():
+    gc.freeze()  # Dynamo collects garbage after each compilation, and would walk all of torch
 
 
 @pytest.fixture(autouse=True)

@@ -3,11 +3,12 @@
 A mutant meets its pass's own tests, unless it names others.
 """
 
+import importlib
 import subprocess
 import sys
 from typing import NamedTuple
 
-from tests.edited import edited_copy
+from tests.edited import ROOT, edited_copy
 
 
 class Mutant(NamedTuple):
@@ -21,74 +22,17 @@ class Mutant(NamedTuple):
 
     @property
     def path(self):
-        return f"passes/{self.file or self.name}.py"
+        return str(next(ROOT.glob(f"passes/*/{self.file or self.name}.py")).relative_to(ROOT))
 
 
 RANDOM = "tests/differential/test_differential.py::test_the_passes_change_no_bit"
 
-MUTANTS = [
-    Mutant(
-        "fold", "a disabled region stays on", "dtype is not None, False)", "True, False)", RANDOM
-    ),
-    Mutant("lower", "a user's cast passes for autocast's", "if origin.may_cast:", "if False:"),
-    Mutant(
-        "reuse",
-        "any input counts as a weight",
-        "and compat.is_parameter(weight)",
-        "and weight.op == 'placeholder'",
-    ),
-    Mutant(
-        "simplify",
-        "a rounding step is skipped",
-        "if not nodes.widens(step):",
-        "if not nodes.is_cast(step):",
-        RANDOM,
-    ),
-    Mutant(
-        "simplify",
-        "casts to different dtypes are shared",
-        "operand(cast), dtype_of(cast), _section",
-        "operand(cast), _section",
-        RANDOM,
-    ),
-    Mutant(
-        "pin",
-        "fp16 is forgotten",
-        "(torch.float16, torch.bfloat16, torch.float32)",
-        "(torch.bfloat16, torch.float32)",
-    ),
-    Mutant("narrow", "a cast crosses a sum", "one.name in MOVES and ", ""),
-    Mutant(
-        "collectives",
-        "an average becomes a sum",
-        "return 1 / self.ranks if",
-        "return 1.0 if",
-        "tests/passes/test_collectives.py tests/fxcast/distributed/test_compiled.py",
-    ),
-    Mutant("transport", "fp8 is summed as bytes", "if transfer.name in MOVES:", "if True:"),
-    Mutant(
-        "scalars",
-        "the operands' order is ignored",
-        "operands.insert(position,",
-        "operands.insert(1,",
-    ),
-    Mutant("product", "the bias is dropped", "if node.target is aten.addmm.default:", "if False:"),
-    Mutant("widen", "an operand is not rounded", "if base.target is compat.CONVERT:", "if False:"),
-    Mutant(
-        "fuse",
-        "a chain rounds only at its end",
-        "result = Round(result, dtype_of(cast))",
-        "result = result if cast is not root else Round(result, dtype_of(cast))",
-        RANDOM,
-        "chain",
-    ),
-    Mutant(
-        "group",
-        "results change places",
-        "item.args = (merged, position)",
-        "item.args = (merged, len(calls) - 1 - position)",
-    ),
-]
+
+def mutants():
+    """Each pass's tests list its mutants, as MUTANTS."""
+    names = sorted(path.stem for path in ROOT.glob("tests/passes/test_*.py"))
+    modules = (importlib.import_module(f"tests.passes.{name}") for name in names)
+    return [mutant for module in modules for mutant in getattr(module, "MUTANTS", ())]
 
 
 def catching_test(mutant):
@@ -104,7 +48,7 @@ def catching_test(mutant):
 
 if __name__ == "__main__":
     survivors = 0
-    for mutant in MUTANTS:
+    for mutant in mutants():
         if mutant.name in sys.argv[1:] or not sys.argv[1:]:
             test = catching_test(mutant)
             print(f"{mutant.name}, {mutant.mistake}: {test or 'NOT CAUGHT'}", flush=True)

@@ -13,9 +13,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-# Forking from a server that has imported torch saves each rank seconds.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp"])
+PROCESSES.set_forkserver_preload(["tests.preload"])
 
 
 def run_ranks(world_size, function, *args, may_die=(), timeout=300):
@@ -45,9 +44,10 @@ def torchrun(folder, *arguments):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.check_output(
-        [*command, *arguments], cwd=folder, env=environment, timeout=400, text=True
-    )
+    how = {"cwd": folder, "env": environment, "timeout": 400, "text": True}
+    finished = subprocess.run([*command, *arguments], capture_output=True, **how)
+    assert finished.returncode == 0, finished.stderr
+    return finished.stdout
 
 
 def _rank(folder, rank, world_size, function, args):

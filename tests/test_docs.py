@@ -1,19 +1,69 @@
-"""The Python in the docs runs."""
+"""The Python in the docs runs.
 
+A `python` block is a whole program. A `py` block is a part of one, and gets the rest from here.
+"""
+
+import os
 import re
 from pathlib import Path
 
+import lightning
 import pytest
+import torch
+import transformers
+from accelerate import Accelerator
+from torch.nn.parallel import DistributedDataParallel
+
+import fxcast.distributed
+from tests.fxcast.frameworks import task
+from tests.fxcast.frameworks.test_deepspeed import engine_for
+from tests.ranks import run_ranks
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCKS = {
-    f"{page.name}-{number}": block
-    for page in PAGES
-    for number, block in enumerate(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
-    )
-}
+
+
+def blocks(fence):
+    pattern = re.compile(rf"^```{fence}\n(.*?)^```", re.S | re.M)
+    return {
+        f"{page.name}-{number}": block
+        for page in PAGES
+        for number, block in enumerate(pattern.findall(page.read_text()))
+    }
+
+
+BLOCKS = blocks("python")
+
+
+def _run_the_parts(folder):
+    os.chdir(folder)
+    for name, block in blocks("py").items():
+        model = task.Network()
+        given = {
+            "torch": torch,
+            "fxcast": fxcast,
+            "lightning": lightning,
+            "DistributedDataParallel": DistributedDataParallel,
+            "model": model,
+            "optimizer": torch.optim.SGD(model.parameters(), lr=0.1),
+            "loader": torch.utils.data.DataLoader(task.samples(), task.BATCH),
+            "accelerator": Accelerator(cpu=True),
+        }
+        if "engine" in block:
+            given["engine"] = engine_for(model, stage=2)
+        if "(trainer" in block:
+            arguments = transformers.TrainingArguments(folder, use_cpu=True)
+            given["trainer"] = transformers.Trainer(model, arguments)
+        if "generate(" in block:
+            config = transformers.GPT2Config(n_embd=8, n_layer=0, n_head=1)
+            given["model"] = transformers.GPT2LMHeadModel(config).eval()
+            given["ids"] = torch.ones(1, 3, dtype=torch.long)
+        exec(compile(block, name, "exec"), given)
+    return len(blocks("py"))
+
+
+def test_the_parts_of_programs_run(tmp_path):
+    assert run_ranks(2, _run_the_parts, tmp_path)[0] >= 5
 
 
 @pytest.mark.parametrize("name", BLOCKS)

@@ -2,14 +2,16 @@
 
 import pytest
 
-from fxcast.passes.pipeline import PASS_NAMES
+from fxcast.passes.pipeline import pass_names
 from tests.codegen.emulated import EDITS
 from tests.edited import ROOT
-from tests.mutants import MUTANTS
+from tests.mutants import mutants
+
+MUTANTS = mutants()
 
 
 def test_every_pass_has_a_mutant():
-    assert {mutant.name for mutant in MUTANTS} == set(PASS_NAMES)
+    assert {mutant.name for mutant in MUTANTS} == set(pass_names())
 
 
 @pytest.mark.parametrize(

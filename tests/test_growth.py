@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import fxcast.distributed as fd
 from bench import growth
 from fxcast.passes import pipeline
-from fxcast.passes.nodes import dtype_of
+from fxcast.passes.graph.nodes import dtype_of
 from fxcast.passes.pipeline import Level
 from tests.eager import BF16, FP16, amp, assert_matches_eager, assert_same
 from tests.fxcast.frameworks import task
@@ -34,7 +34,7 @@ def calls_for_a_node(shape, size):
     sys.setprofile(count)
     try:
         for level in [Level.DYNAMO] if is_dynamo else [Level.JOINT, Level.SPLIT]:
-            list(pipeline.run(graph, level, growth.SETTINGS))
+            list(pipeline.run(graph, level, growth.CONTEXT))
     finally:
         sys.setprofile(None)
     return calls / nodes
@@ -58,7 +58,7 @@ def test_replacing_many_results_rewrites_few_arguments_for_each(monkeypatch):
     graph = growth.aten_graph(growth.tapped_casts, 600)
     (before,) = fx.map_arg(graph.output_node().args, dtype_of)
     monkeypatch.setattr(fx.Node, "replace_all_uses_with", counting)
-    list(pipeline.run(graph, Level.SPLIT, growth.SETTINGS))
+    list(pipeline.run(graph, Level.SPLIT, growth.CONTEXT))
     graph.lint()
     assert len(rewritten) >= len(before) > 400
     assert max(rewritten) < 100

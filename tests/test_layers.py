@@ -1,6 +1,7 @@
 """The shape of the code: imports point down, and private torch APIs have one home per layer."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -44,3 +45,43 @@ def test_private_torch_apis_are_used_only_in_compat(layer):
         used = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
         found = list(filter(private.match, [*imported_names(path), *used]))
         assert path.name == "compat.py" or not found, path
+
+
+def module_name(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    name = ".".join(parts).removesuffix(".__init__")
+    return name if parts[0] == "fxcast" else f"fxcast.{name}"
+
+
+MODULES = {module_name(path): path for layer in (*MAY_IMPORT, "fxcast") for path in sources(layer)}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and for type checkers count too."""
+
+    def imported_modules(path):
+        names = (one if one in MODULES else one.rpartition(".")[0] for one in imported_names(path))
+        return {name for name in names if name in MODULES}
+
+    imports = {name: imported_modules(path) for name, path in MODULES.items()}
+    imports["fxcast"] = set()  # it only names the public API, and loads that on first use
+    assert "fxcast.passes.graph.nodes" in imports["fxcast.passes.autocast.pin"]
+    graphlib.TopologicalSorter(imports).prepare()
+
+
+def test_a_name_stands_for_one_thing():
+    classes = [
+        node.name.lstrip("_")
+        for path in MODULES.values()
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef)
+    ]
+    modules = [path.stem for path in MODULES.values()]
+    repeated = {name for names in (classes, modules) for name in names if names.count(name) > 1}
+    # One for each package, and one for each target.
+    assert repeated == {"__init__", "compat", "blocks", "elementwise", "kept"}
+
+
+def test_every_folder_says_what_belongs_in_it():
+    for folder in {path.parent for path in MODULES.values()}:
+        assert ast.get_docstring(ast.parse((folder / "__init__.py").read_text())), folder

@@ -1,10 +1,37 @@
 """Runs the passes with no code generation: quick, and each op keeps eager's exact result."""
 
+from dataclasses import replace
+
 import torch
 
-from fxcast.debug.preview import interpret
-from fxcast.passes.pipeline import Settings
-from fxcast.record import GraphRecord
+from fxcast import driver
+from fxcast.debug.record.graph_record import GraphRecord
+from fxcast.debug.run.preview import interpreter
+from fxcast.passes.context import Context, Machine, Options
+from fxcast.passes.matmul.hardware import PLAIN_CPU, VNNI_CPU
+
+UNPACKED = replace(VNNI_CPU, packs=False)
+"""Multiplies int8 in ATen ops, as a GPU does."""
+
+
+def context(
+    emulated=(),
+    instruction_set="avx2",
+    has_device=True,
+    why_no_reuse=None,
+    cpu=PLAIN_CPU,
+    has_onednn=False,
+    **options,
+):
+    """The same on every machine. No message is too small for a wire, unless a test says so."""
+    machine = Machine(emulated, instruction_set, has_device, cpu, has_onednn=has_onednn)
+    return Context(Options(**{"wire_min_bytes": 0, **options}), machine, why_no_reuse)
+
+
+def interpreting(observer, **settings):
+    """A backend."""
+    compilation = driver.Compilation(context(**settings), observer)
+    return lambda module, inputs: driver.compile_with(interpreter, module, inputs, compilation)
 
 
 class Traced:
@@ -12,11 +39,8 @@ class Traced:
 
     def __init__(self, function, *args, dynamic=False, **settings):
         self.record = GraphRecord()
-
-        def backend(module, inputs):
-            return interpret(module, inputs, Settings(**settings), self.record)
-
         torch.compiler.reset()
+        backend = interpreting(self.record, **settings)
         compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
         self.result = compiled(*args)
 

@@ -8,16 +8,19 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext, tracing
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes import post_grad
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _python_dispatch, _pytree
 
 from fxcast.codegen import compat as codegen_compat
-from fxcast.compat import running_every_pass
-from fxcast.passes.compat import tracing_like_eager
 
 without_modes = _python_dispatch._disable_current_modes
+view_to_reshape: Callable[[fx.GraphModule], None] = post_grad.view_to_reshape
 leaves = _pytree.tree_leaves
 map_leaves = _pytree.tree_map
 
@@ -48,6 +51,11 @@ def is_plain(value: object) -> bool:
     return isinstance(value, Tensor) and codegen_compat.is_plain(value)
 
 
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that `tensor` is a view of."""
+    return tensor._base
+
+
 def op_name(op: Any) -> str:
     """Such as "mm". Empty for all but ATen's ops."""
     namespace, _, name = str(getattr(op, "_name", "")).partition("::")
@@ -71,11 +79,6 @@ def running_autograd_node() -> int | None:
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 """The code of a frame whose `self` is a module being called."""
-
-
-def was_written(placeholder: fx.Node) -> bool:
-    """Whether the Dynamo graph of `placeholder` mutates it."""
-    return bool(getattr(placeholder.meta.get("example_value"), "_version", 0))
 
 
 def whole_graphs_under_ddp() -> None:
@@ -128,24 +131,15 @@ _COLLECTIVES: dict[str, tuple[Any, ...]] = {
 
 
 @contextlib.contextmanager
-def pretending_cuda(inputs: Sequence[Any]) -> Iterator[list[Any]]:
-    """Fake CUDA twins of `inputs`, at their present sizes, and a torch that accepts them."""
+def tracing_for_an_absent_gpu() -> Iterator[contextlib.AbstractContextManager[object]]:
+    """Has torch accept CUDA's autocast, and gives the mode in which to make fake tensors."""
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
-
-    def twin(one: Any) -> Any:
-        if not isinstance(one, Tensor):
-            return one.node.hint if isinstance(one, torch.SymInt) else one
-        with mode:
-            fake = torch.empty_strided(one.shape, one.stride(), dtype=one.dtype, device="cuda:0")
-        # Autograd refuses CUDA tensors, even fake ones, unless there is a device.
-        return fake.requires_grad_(one.requires_grad and torch.cuda.is_available())
-
     with (
         tracing(TracingContext(mode)),
         mock.patch("torch.cuda.amp.common.amp_definitely_not_available", return_value=False),
         mock.patch("torch.cuda.is_bf16_supported", return_value=True),
     ):
-        yield list(map(twin, inputs))
+        yield mode
 
 
 def graph_break_after(module: fx.GraphModule) -> tuple[str, list[tuple[str, int]]] | None:
@@ -156,37 +150,24 @@ def graph_break_after(module: fx.GraphModule) -> tuple[str, list[tuple[str, int]
     return str(reason.reason), [(one.filename, one.lineno or 0) for one in reason.user_stack]
 
 
-def trace_without_compiling(
-    module: fx.GraphModule, inputs: Sequence[Any], rewrite: Callable[[str, fx.GraphModule], None]
+def trace_and_split(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    partition: Callable[..., Any],
+    **compilers: Callable[[fx.GraphModule], None],
 ) -> Callable[..., Any]:
-    """Trace as Inductor does, have each phase's graph rewritten, and then only interpret it."""
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch._aot_autograd.utils import make_boxed_func
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
-    from torch._inductor.decomposition import select_decomp_table
-    from torch._inductor.fx_passes.post_grad import view_to_reshape
+    """Trace as Inductor does. Each half is handed to one of `compilers`, and then interpreted."""
 
-    def finish(phase: str, graph: fx.GraphModule, inputs: object = ()) -> Any:
-        view_to_reshape(graph)
-        rewrite(phase, graph)
-        return make_boxed_func(graph.forward)
+    def interpret(edit: Callable[[fx.GraphModule], None], half: fx.GraphModule, _: object) -> Any:
+        edit(half)
+        return make_boxed_func(half.forward)
 
-    def inference(graph: fx.GraphModule, inputs: object) -> Any:
-        rewrite("joint", graph)
-        return finish("forward", graph)
-
-    def partition(graph: fx.GraphModule, inputs: Any, **options: Any) -> Any:
-        rewrite("joint", graph)
-        return min_cut_rematerialization_partition(graph, inputs, **options)
-
-    compiler = aot_autograd(
-        fw_compiler=functools.partial(finish, "forward"),
-        bw_compiler=functools.partial(finish, "backward"),
-        inference_compiler=inference,
+    engines: dict[str, Any] = {
+        name: functools.partial(interpret, edit) for name, edit in compilers.items()
+    }
+    return aot_autograd(
+        **engines,
         partition_fn=partition,
         decompositions=select_decomp_table(),
         keep_inference_input_mutations=True,
-    )
-    rewrite("dynamo", module)
-    with running_every_pass(), tracing_like_eager():
-        return compiler(module, inputs)
+    )(module, inputs)

@@ -11,10 +11,10 @@ from typing import TextIO
 import typer
 from rich.text import Text
 
+from fxcast.debug.data import Data
 from fxcast.debug.errors import InputError
-from fxcast.debug.folder import DumpFolder, rank, read_dump, reading
-from fxcast.debug.program import Program
-from fxcast.debug.summary import Data
+from fxcast.debug.record.folder import DumpFolder, rank, read_dump, reading
+from fxcast.debug.run.program import Program
 from fxcast.debug.text import NOTHING_COMPILED, line, show
 
 FOUND, BAD_INPUT = 1, 2
@@ -55,7 +55,7 @@ class Invocation:
             program = Program(target[0], target[1:], is_module, autocast)
             program.check()
             folder = DumpFolder(output) if output else None  # before the run, which may be long
-            from fxcast.debug.gather import gather
+            from fxcast.debug.run.gather import gather
 
             run, self.status = gather(program, steps=steps, progress=_progress, **how)
             try:

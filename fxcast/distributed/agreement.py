@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fxcast.distributed.transport import Transport
+from fxcast.distributed.channel import Channel
 
 Terms = Mapping[str, object]
 
@@ -19,25 +19,25 @@ class RankMismatchError(RuntimeError):
 
 
 def agree(
-    transport: Transport, terms: Terms, sends: Sequence[int] = (), receives: Sequence[int] = ()
+    channel: Channel, terms: Terms, sends: Sequence[int] = (), receives: Sequence[int] = ()
 ) -> int:
     """Raises on every rank unless all have the same `terms`, and expect what the others send.
 
     Gives the most that any rank sends to one peer. Where all is well, four numbers travel.
     """
-    me = transport.rank
+    me = channel.rank
     # Each transfer is added by its sender and taken away by its receiver.
     balance = sum(_digest((me, peer, size)) for peer, size in enumerate(sends))
     balance -= sum(_digest((peer, me, size)) for peer, size in enumerate(receives))
     details = json.dumps([terms, list(sends), list(receives)]).encode()
     header = [_digest(terms), balance, max(sends, default=0), len(details)]
-    digests, balances, longest, lengths = zip(*gather(transport, header), strict=True)
+    digests, balances, longest, lengths = zip(*gather(channel, header), strict=True)
     if len(set(digests)) == 1 and sum(balances) == 0:
         return int(max(longest))
 
     padded = list(details.ljust(max(lengths)))
     all_terms, sent, expected = zip(
-        *(json.loads(bytes(row)) for row in gather(transport, padded)), strict=True
+        *(json.loads(bytes(row)) for row in gather(channel, padded)), strict=True
     )
     _require_same(all_terms)
     for sender, sizes in enumerate(sent):
@@ -50,11 +50,11 @@ def agree(
     raise AssertionError("the ranks' headers differ, but not what they stand for")
 
 
-def gather(transport: Transport, numbers: Sequence[int]) -> list[list[int]]:
+def gather(channel: Channel, numbers: Sequence[int]) -> list[list[int]]:
     """Each rank's `numbers`, of which all have as many."""
-    own: Tensor = torch.tensor(numbers, dtype=torch.int64, device=transport.device)
-    everyones = own.new_empty(transport.size, len(numbers))
-    transport.all_gather(everyones.view(-1), own)()
+    own: Tensor = torch.tensor(numbers, dtype=torch.int64, device=channel.device)
+    everyones = own.new_empty(channel.size, len(numbers))
+    channel.all_gather(everyones.view(-1), own)()
     return everyones.tolist()
 
 

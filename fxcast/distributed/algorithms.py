@@ -7,6 +7,7 @@ Tensors go in chunks. Each chunk is a generator that yields when it has started 
 `_overlap` steps several in turn, so one is encoded while another travels. At most three are alive.
 """
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fxcast.codegen.codec import BLOCK, Codec, round_up, share_of
-from fxcast.distributed.transport import Transport, Wait
+from fxcast.distributed.channel import Channel, Wait
 
 CHUNK = {"cpu": 1 << 22, "cuda": 1 << 25}
 """Elements in a chunk. It decides which rank sums an element, and so is part of saved state."""
@@ -51,88 +52,88 @@ class _Piece:
 
 
 def all_reduce(
-    transport: Transport,
+    channel: Channel,
     codec: Codec,
     tensors: Sequence[tuple[Tensor, Feedback | None]],
     factor: float,
 ) -> None:
     """Replaces each tensor by `factor` times its sum over the ranks."""
-    ranks = transport.size
+    ranks = channel.size
 
     def chunk(pieces: list[_Piece]) -> Steps:
         widths = [codec.row_bytes(piece.share) for piece in pieces]
         outgoing = pieces[0].values.new_empty(ranks, sum(widths), dtype=torch.uint8)
         for piece, columns in zip(pieces, outgoing.split(widths, 1), strict=True):
             codec.encode(piece.values, columns, piece.share, piece.sent)
-        incoming, wait = _swap_rows(transport, outgoing)
+        incoming, wait = _swap_rows(channel, outgoing)
         yield
         wait()
         own = torch.empty_like(incoming[:1])
         parts = zip(pieces, incoming.split(widths, 1), own.split(widths, 1), strict=True)
         for piece, columns, total in parts:
             codec.reduce_encode(columns, piece.share, factor, total, piece.summed)
-        wait = transport.all_gather(outgoing.view(-1), own.view(-1))
+        wait = channel.all_gather(outgoing.view(-1), own.view(-1))
         yield
         wait()
         for piece, columns in zip(pieces, outgoing.split(widths, 1), strict=True):
             codec.decode(columns, piece.share, piece.values)
 
-    _overlap(map(chunk, _pack(tensors, ranks, CHUNK[transport.device.type])))
+    _overlap(map(chunk, _pack(tensors, ranks, CHUNK[channel.device.type])))
 
 
 def reduce_scatter(
-    transport: Transport,
+    channel: Channel,
     codec: Codec,
     out: Tensor,
     values: Tensor,
     factor: float,
     residual: Tensor | None = None,
 ) -> None:
-    shape = (transport.size, len(out))
+    shape = (channel.size, len(out))
 
     def chunk(part: slice) -> Steps:
         length = len(out[part])
-        outgoing = codec.new_message(out, transport.size, length)
+        outgoing = codec.new_message(out, channel.size, length)
         withheld = None if residual is None else residual.view(shape)[:, part]
         codec.encode(values.view(shape)[:, part], outgoing, length, withheld)
-        incoming, wait = _swap_rows(transport, outgoing)
+        incoming, wait = _swap_rows(channel, outgoing)
         yield
         wait()
         codec.reduce(incoming, length, factor, out[part])
 
-    _overlap(map(chunk, _parts(transport, len(out), transport.size)))
+    _overlap(map(chunk, _parts(channel, len(out), channel.size)))
 
 
-def all_gather(transport: Transport, codec: Codec, out: Tensor, values: Tensor) -> None:
+def all_gather(channel: Channel, codec: Codec, out: Tensor, values: Tensor) -> None:
     def chunk(part: slice) -> Steps:
         length = len(values[part])
         own = codec.new_message(out, 1, length)
         codec.encode(values[part], own, length)
-        incoming = codec.new_message(out, transport.size, length)
-        wait = transport.all_gather(incoming.view(-1), own.view(-1))
+        incoming = codec.new_message(out, channel.size, length)
+        wait = channel.all_gather(incoming.view(-1), own.view(-1))
         yield
         wait()
-        codec.decode(incoming, length, out.view(transport.size, len(values))[:, part])
+        codec.decode(incoming, length, out.view(channel.size, len(values))[:, part])
 
-    _overlap(map(chunk, _parts(transport, len(values), transport.size)))
+    _overlap(map(chunk, _parts(channel, len(values), channel.size)))
 
 
-def broadcast(transport: Transport, codec: Codec, values: Tensor, source: int) -> None:
+def broadcast(channel: Channel, codec: Codec, values: Tensor, source: int) -> None:
     def chunk(part: slice) -> Steps:
         length = len(values[part])
         message = codec.new_message(values, 1, length)
-        if transport.rank == source:
+        if channel.rank == source:
             codec.encode(values[part], message, length)
-        wait = transport.broadcast(message.view(-1), source)
+        wait = channel.broadcast(message.view(-1), source)
         yield
         wait()
         codec.decode(message, length, values[part])
 
-    _overlap(map(chunk, _parts(transport, len(values), 1)))
+    _overlap(map(chunk, _parts(channel, len(values), 1)))
 
 
 def all_to_all(
-    transport: Transport,
+    channel: Channel,
     codec: Codec,
     outs: Sequence[Tensor],
     values: Sequence[Tensor],
@@ -151,32 +152,42 @@ def all_to_all(
         incoming, out_sizes, targets = message_for([tensor[part] for tensor in outs])
         for source, row in sources:
             codec.encode(source, row, len(source))
-        wait = transport.all_to_all(incoming, outgoing, out_sizes, sizes)
+        wait = channel.all_to_all(incoming, outgoing, out_sizes, sizes)
         yield
         wait()
         for target, row in targets:
             codec.decode(row, len(target), target)
 
-    _overlap(map(chunk, _parts(transport, longest, transport.size)))
+    _overlap(map(chunk, _parts(channel, longest, channel.size)))
 
 
 def _overlap(chunks: Iterable[Steps]) -> None:
     """Steps the newest chunk first. The order is the same on every rank."""
     active: list[Steps] = []
     for chunk in chunks:
-        active = [one for one in (chunk, *active) if next(one, one) is None]
+        active = _step([chunk, *active])
     while active:
-        active = [one for one in active if next(one, one) is None]
+        active = _step(active)
 
 
-def _swap_rows(transport: Transport, outgoing: Tensor) -> tuple[Tensor, Wait]:
-    incoming, sizes = torch.empty_like(outgoing), [outgoing.shape[1]] * transport.size
-    return incoming, transport.all_to_all(incoming.view(-1), outgoing.view(-1), sizes, sizes)
+def _step(chunks: list[Steps]) -> list[Steps]:
+    """Runs each chunk up to its next exchange, and gives those that are not finished."""
+    unfinished = []
+    for chunk in chunks:
+        with contextlib.suppress(StopIteration):
+            next(chunk)
+            unfinished.append(chunk)
+    return unfinished
 
 
-def _parts(transport: Transport, length: int, rows: int) -> Iterator[slice]:
+def _swap_rows(channel: Channel, outgoing: Tensor) -> tuple[Tensor, Wait]:
+    incoming, sizes = torch.empty_like(outgoing), [outgoing.shape[1]] * channel.size
+    return incoming, channel.all_to_all(incoming.view(-1), outgoing.view(-1), sizes, sizes)
+
+
+def _parts(channel: Channel, length: int, rows: int) -> Iterator[slice]:
     """Ranges of columns, such that `rows` rows of each make up a chunk."""
-    step = round_up(max(CHUNK[transport.device.type] // rows, 1), BLOCK)
+    step = round_up(max(CHUNK[channel.device.type] // rows, 1), BLOCK)
     return (slice(start, start + step) for start in range(0, length, step))
 
 

@@ -54,6 +54,8 @@ class Sharding(NamedTuple):
     shard_size: int
     """The elements of this rank's shard of the gradients."""
     device: torch.device
+    members: list[int]
+    """The global ranks of the mesh, or of the larger one that it is a slice of."""
 
 
 def sharding_of(module: Any) -> Sharding | None:
@@ -67,6 +69,7 @@ def sharding_of(module: Any) -> Sharding | None:
         getattr(unit.mesh_info, "replicate_process_group", None),
         sum(one.padded_sharded_param_size.numel() for one in trained),
         unit.device,
+        unit.mesh_info.mesh._get_root_mesh().mesh.flatten().tolist(),
     )
 
 

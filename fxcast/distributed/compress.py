@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fxcast.codegen.codec import DEFAULT_MIN_BYTES, check_wire
+from fxcast.codegen.policy import Policy
 from fxcast.distributed import compat
 from fxcast.distributed.ddp import HookState, compress_hook
 from fxcast.distributed.deepspeed import compress_engine, is_engine
 from fxcast.distributed.handle import Handle
-from fxcast.distributed.policy import Policy
 
 
 def compress(

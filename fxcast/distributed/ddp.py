@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fxcast.codegen.codec import DEFAULT_MIN_BYTES, Codec, share_of
+from fxcast.codegen.policy import Policy
 from fxcast.distributed import algorithms, compat
 from fxcast.distributed.agreement import gather
 from fxcast.distributed.algorithms import Feedback
+from fxcast.distributed.channel import Work, channel_for
 from fxcast.distributed.handle import Handle
-from fxcast.distributed.policy import Policy
-from fxcast.distributed.transport import Work, transport_for
 
 
 class HookState(Handle):
@@ -34,9 +34,10 @@ class HookState(Handle):
         if not isinstance(model, DistributedDataParallel):
             raise TypeError(f"expected a DistributedDataParallel, not {type(model).__name__}")
         compat.require_bucket_hooks(model)
-        self.model, self.group = model, model.process_group
+        self.model = model
         policy = Policy(wire, wire_min_bytes)
-        super().__init__(policy, error_feedback, self.group.rank(), self.group.size())
+        members = dist.get_process_group_ranks(self.group)
+        super().__init__(policy, error_feedback, self.group.rank(), self.group.size(), members)
 
         # The names are the same whether or not the model, or a part of it, is compiled.
         parameters = {
@@ -52,6 +53,12 @@ class HookState(Handle):
                 feedback = Feedback.zeros(parameter.numel(), parameter.device, self.world_size)
                 self._feedback[parameter] = feedback
                 self.residuals |= {f"{name}/sent": feedback.sent, f"{name}/summed": feedback.summed}
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        """Not kept here: DDP copies and pickles its hook's state, and a group allows neither."""
+        group: dist.ProcessGroup = self.model.process_group
+        return group
 
     def choose(self, dtype: torch.dtype) -> Codec | str:
         return self.policy.choose(dtype, self._size, self.world_size)
@@ -69,13 +76,15 @@ class HookState(Handle):
 def compress_hook(state: HookState, bucket: compat.GradBucket) -> torch.futures.Future[Tensor]:
     """Averages one bucket of gradients over the ranks."""
     buffer = bucket.buffer()
-    transport = transport_for(state.group, buffer.device)
-    codec = "a sparse gradient" if buffer.is_sparse else state.choose(buffer.dtype)
+    channel = channel_for(state.group, buffer.device)
+    # A bucket of complex gradients has a real buffer, and `gradients()` covers only half of it.
+    dtype = next((one.dtype for one in bucket.parameters() if one.is_complex()), buffer.dtype)
+    codec = "a sparse gradient" if buffer.is_sparse else state.choose(dtype)
     ranks = state.world_size
     if compat.averages_over_active_ranks(state.model):
         flags: list[list[int]] = []
         active = [compat.is_in_backward()]  # a rank that has joined calls the hook outside one
-        transport.submit(lambda: flags.extend(gather(transport, active)), []).wait()
+        channel.submit(lambda: flags.extend(gather(channel, active)), []).wait()
         ranks = sum(flag for (flag,) in flags)
 
     if isinstance(codec, str):
@@ -83,15 +92,13 @@ def compress_hook(state: HookState, bucket: compat.GradBucket) -> torch.futures.
         work = dist.all_reduce(buffer.div_(ranks), group=state.group, async_op=True)
     else:
         gradients = state.gradients_in(bucket)
-        shares = (share_of(len(gradient), transport.size) for gradient, _ in gradients)
-        encoded_bytes = transport.size * sum(map(codec.row_bytes, shares))
+        shares = (share_of(len(gradient), channel.size) for gradient, _ in gradients)
+        encoded_bytes = channel.size * sum(map(codec.row_bytes, shares))
 
         def job() -> None:
-            state.ledger.count_compressed(
-                "all_reduce", transport.size, buffer, codec, encoded_bytes
-            )
-            algorithms.all_reduce(transport, codec, gradients, 1 / ranks)
+            state.ledger.count_compressed("all_reduce", channel.size, buffer, codec, encoded_bytes)
+            algorithms.all_reduce(channel, codec, gradients, 1 / ranks)
 
-        work = Work(transport.submit(job, [buffer]))
+        work = Work(channel.submit(job, [buffer]))
     result: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.wait()[0])
     return result

@@ -11,8 +11,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
+
+from fxcast.codegen.policy import Policy
 from fxcast.distributed.handle import Handle
-from fxcast.distributed.policy import Policy
 from fxcast.distributed.stand_in import CompressingGroup
 
 
@@ -25,7 +27,7 @@ def compress_engine(engine: Any, policy: Policy, error_feedback: bool) -> Handle
     if reason := _why_not(engine, error_feedback):
         raise ValueError(f"cannot compress this DeepSpeed engine's gradients: {reason}")
     group, optimizer = engine.data_parallel_group, engine.optimizer
-    handle = Handle(policy, False, group.rank(), group.size())
+    handle = Handle(policy, False, group.rank(), group.size(), dist.get_process_group_ranks(group))
     handle.agree_with(group, engine.device, adapter=f"ZeRO {int(engine.zero_optimization_stage())}")
 
     # All are made before any is set, so that a refusal leaves the engine as it was.

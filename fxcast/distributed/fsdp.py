@@ -8,13 +8,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from fxcast.codegen.policy import Policy, factor_of
 from fxcast.distributed import algorithms, compat
 from fxcast.distributed.algorithms import Feedback
+from fxcast.distributed.channel import channel_for, finish
 from fxcast.distributed.compat import native
 from fxcast.distributed.handle import Handle
-from fxcast.distributed.policy import Policy, factor_of
 from fxcast.distributed.stand_in import CompressingGroup
-from fxcast.distributed.transport import finish, transport_for
 
 
 def compress_fsdp(
@@ -30,8 +30,10 @@ def compress_fsdp(
             f"cannot compress a {type(model).__name__}: wrap the model in DistributedDataParallel, "
             "shard it with fully_shard, or give it to deepspeed.initialize, and pass the result"
         )
-    handle = Handle(policy, error_feedback, dist.get_rank(), dist.get_world_size())
     layouts = {name: compat.sharding_of(module) for name, module in units.items()}
+    members = sorted({rank for one in filter(None, layouts.values()) for rank in one.members})
+    members = members or list(range(dist.get_world_size()))  # a model without parameters
+    handle = Handle(policy, error_feedback, members.index(dist.get_rank()), len(members), members)
     groups = {
         group: sharding.device
         for sharding in filter(None, layouts.values())
@@ -68,7 +70,7 @@ def compress_fsdp(
     return handle
 
 
-class _Collective:
+class _Allocating:
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
 
@@ -76,7 +78,7 @@ class _Collective:
         return torch.empty(*size, dtype=dtype, device=device)
 
 
-class _AllGather(_Collective):
+class _AllGather(_Allocating):
     def __init__(self, handle: Handle, enabled: bool) -> None:
         super().__init__(handle)
         self.enabled = enabled
@@ -94,14 +96,14 @@ class _AllGather(_Collective):
         self.handle.ledger.count("all_gather", group.size(), values, codec)
         if isinstance(codec, str):
             return native("all_gather")(out, values, group=group, async_op=async_op)
-        transport = transport_for(group, out.device)
-        future = transport.submit(
-            lambda: algorithms.all_gather(transport, codec, out, values), [out, values]
+        channel = channel_for(group, out.device)
+        future = channel.submit(
+            lambda: algorithms.all_gather(channel, codec, out, values), [out], [values]
         )
         return finish(future, async_op)
 
 
-class _ReduceScatter(_Collective):
+class _ReduceScatter(_Allocating):
     def __init__(self, handle: Handle, residual: Tensor | None) -> None:
         super().__init__(handle)
         self.residual = residual
@@ -119,12 +121,12 @@ class _ReduceScatter(_Collective):
         self.handle.ledger.count("reduce_scatter", group.size(), values, codec)
         if isinstance(codec, str):
             return native("reduce_scatter")(out, values, op=op, group=group, async_op=async_op)
-        transport, factor = transport_for(group, out.device), factor_of(op, group.size()) or 1.0
+        channel, factor = channel_for(group, out.device), factor_of(op, group.size()) or 1.0
         # FSDP leaves out the parameters that got no gradient, and the rest then lie elsewhere.
         fits = self.residual is not None and len(self.residual) == len(values)
         residual = self.residual if fits else None
 
         def job() -> None:
-            algorithms.reduce_scatter(transport, codec, out, values, factor, residual)
+            algorithms.reduce_scatter(channel, codec, out, values, factor, residual)
 
-        return finish(transport.submit(job, [out, values]), async_op)
+        return finish(channel.submit(job, [out], [values]), async_op)

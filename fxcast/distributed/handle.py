@@ -1,30 +1,60 @@
 """What every adapter has: its settings, its figures, and error feedback that can be saved."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fxcast.codegen.policy import Policy
 from fxcast.distributed.agreement import agree
+from fxcast.distributed.channel import channel_for
 from fxcast.distributed.ledger import Ledger
-from fxcast.distributed.policy import Policy
-from fxcast.distributed.transport import transport_for
 
 STATE_VERSION = 1
 WITHOUT_STATE = "It is safe to resume without it: one step's rounding error is then not fed back."
 
 
-class Handle:
-    """The compression of one model on one rank."""
+class Place(NamedTuple):
+    """What a rank's saved state is named by."""
 
-    def __init__(self, policy: Policy, error_feedback: bool, rank: int, world_size: int) -> None:
+    rank: int
+    world_size: int
+
+    @property
+    def key(self) -> str:
+        return f"rank {self.rank} of {self.world_size}"
+
+
+class Handle:
+    """The compression of one model on one rank.
+
+    `rank` and `world_size` count the ranks that hold the model. Where those may be a subgroup,
+    `members` gives their global ranks.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        error_feedback: bool,
+        rank: int,
+        world_size: int,
+        members: Sequence[int] | None = None,
+    ) -> None:
         self.policy = policy
         # A 16-bit wire loses too little to be worth a residual as large as the gradients.
         self.error_feedback = error_feedback and policy.wire in ("e4m3", "e5m2")
         self.rank, self.world_size = rank, world_size
+        self._members = list(members or range(world_size))
+        self._places = [Place(one, world_size) for one in range(world_size)]
+        if members and world_size < dist.get_world_size():
+            # Another subgroup has the same ranks, and may save to the same checkpoint.
+            self._places = [Place(one, dist.get_world_size()) for one in members]
+        self.place = self._places[rank]
+        self.readable_places = self.place, Place(rank, world_size)
+        """The first that a checkpoint has is loaded. Older ones name the rank within its group."""
         self.ledger = Ledger()
         self.residuals: dict[str, Tensor] = {}
 
@@ -41,24 +71,20 @@ class Handle:
         """A copy of this rank's error feedback. Every rank saves and loads its own."""
         residuals = {name: residual.clone() for name, residual in self.residuals.items()}
         # torch.distributed.checkpoint keeps one copy of each key, so the key names the rank.
-        return {"version": STATE_VERSION, "world_size": self.world_size, self.key: residuals}
+        return {"version": STATE_VERSION, "world_size": self.place.world_size, self.key: residuals}
 
     def gather_state_dict(self) -> dict[str, Any]:
         """Every rank's error feedback, on rank 0's CPU, for a checkpoint that is one file.
 
-        This is a collective. Ranks other than 0 get no feedback. Any rank can load the result.
-        Once the process group is destroyed, it is `state_dict()`.
+        This is a collective of the ranks that hold the model. On a subgroup, its own rank 0 gets
+        the feedback. The other ranks get none, and any of them can load the result. Once the
+        process group is destroyed, it is `state_dict()`.
         """
         if not dist.is_initialized():
             return self.state_dict()
-        parts: list[dict[str, Tensor]] = [{} for _ in range(self.world_size * (self.rank == 0))]
-        for name, residual in self.residuals.items():
-            copies = [torch.empty_like(residual) for _ in parts]
-            dist.gather(residual, copies or None, dst=0)
-            for part, copy in zip(parts, copies, strict=True):
-                part[name] = copy.cpu()
-        ranks = {_key(rank, self.world_size): part for rank, part in enumerate(parts)}
-        return {"version": STATE_VERSION, "world_size": self.world_size, **ranks}
+        parts = self._gather_residuals()
+        ranks = {place.key: part for place, part in zip(self._places, parts, strict=False)}
+        return {"version": STATE_VERSION, "world_size": self.place.world_size, **ranks}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restores `state_dict()`. If that does not fit, raises ValueError and changes nothing."""
@@ -83,13 +109,28 @@ class Handle:
     def agree_with(self, group: dist.ProcessGroup, device: torch.device, **terms: object) -> None:
         """Checks once that the ranks of `group` are set up alike, for all later calls."""
         terms |= {**asdict(self.policy), "error_feedback": self.error_feedback}
-        transport = transport_for(group, device)
-        transport.submit(lambda: agree(transport, terms), []).wait()
+        channel = channel_for(group, device)
+        channel.submit(lambda: agree(channel, terms), []).wait()
 
     @property
     def key(self) -> str:
         """Where a state holds this rank's part."""
-        return _key(self.rank, self.world_size)
+        return self.place.key
+
+    def _gather_residuals(self) -> list[dict[str, Tensor]]:
+        """From rank to rank: a mesh need not have one group, and its stages differ in shapes."""
+        first, *others = self._members
+        if not self.residuals:
+            return [] if self.rank else [{} for _ in self._members]
+        # NCCL sends objects through the current device.
+        with torch.cuda.device_of(next(iter(self.residuals.values()))):
+            if self.rank:
+                dist.send_object_list([list(self.residuals)], first)
+                for residual in self.residuals.values():
+                    dist.send_object_list([residual.cpu()], first)
+                return []
+            own = {name: one.to("cpu", copy=True) for name, one in self.residuals.items()}
+            return [own, *({name: _receive(peer) for name in _receive(peer)} for peer in others)]
 
     def _own_part(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         if not isinstance(state, Mapping) or not {"version", "world_size"} <= state.keys():
@@ -99,20 +140,25 @@ class Handle:
                 f"the compression state has version {state['version']!r}, and this fxcast reads "
                 f"version {STATE_VERSION}; upgrade fxcast"
             )
-        if state["world_size"] != self.world_size:
+        place = next(
+            (one for one in self.readable_places if one.world_size == state["world_size"]), None
+        )
+        if place is None:
             raise ValueError(
                 f"the compression state was saved at world size {state['world_size']}, but the "
-                f"world size is now {self.world_size}. {WITHOUT_STATE}"
+                f"world size is now {self.place.world_size}. {WITHOUT_STATE}"
             )
-        own = state.get(self.key)
+        own = state.get(place.key)
         if not isinstance(own, Mapping):
             others = ", ".join(key for key in map(str, state) if key.startswith("rank "))
             raise ValueError(
-                f"this is {self.key}, but the compression state is of {others or 'no rank'}; "
+                f"this is {place.key}, but the compression state is of {others or 'no rank'}; "
                 "save and load each rank's own"
             )
         return own
 
 
-def _key(rank: int, world_size: int) -> str:
-    return f"rank {rank} of {world_size}"
+def _receive(source: int) -> Any:
+    received = [None]
+    dist.recv_object_list(received, source)
+    return received[0]

@@ -21,8 +21,9 @@ _SAMPLED_BLOCKS = 64
 class Ledger:
     """One rank's figures. Bytes are those of the rank's own contribution to each collective."""
 
+    _lock = threading.Lock()  # not on the instance, which is copied and pickled with its model
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self.reset()
 
     def reset(self) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from fxcast.codegen.policy import factor_of
 from fxcast.distributed import algorithms
 from fxcast.distributed.algorithms import Feedback
+from fxcast.distributed.channel import Work, channel_for
 from fxcast.distributed.handle import Handle
-from fxcast.distributed.policy import factor_of
-from fxcast.distributed.transport import Work, transport_for
 
 
 class CompressingGroup:
@@ -42,11 +42,11 @@ class CompressingGroup:
         self.handle.ledger.count("all_reduce", ranks, values, codec)
         if isinstance(codec, str):
             return None
-        transport, factor = transport_for(self.group, values.device), factor_of(op, ranks) or 1.0
+        channel, factor = channel_for(self.group, values.device), factor_of(op, ranks) or 1.0
         fits = self.feedback is not None and len(self.feedback.sent) == len(values)
         gradients = [(values, self.feedback if fits else None)]
         return Work(
-            transport.submit(
-                lambda: algorithms.all_reduce(transport, codec, gradients, factor), tensors
+            channel.submit(
+                lambda: algorithms.all_reduce(channel, codec, gradients, factor), tensors
             )
         )

@@ -11,17 +11,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fxcast.codegen.formats import is_fp8
+from fxcast.distributed.channel import Work
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-def is_fp8(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.itemsize == 1
-
-
 def as_bytes(tensor: Tensor) -> Tensor:
     """An fp8 tensor as uint8, in the same memory; any other as it is."""
-    return tensor.detach().view(torch.uint8) if is_fp8(tensor) else tensor
+    return tensor.detach().view(torch.uint8) if is_fp8(tensor.dtype) else tensor
 
 
 def _carrying_fp8(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -38,9 +37,25 @@ def _carrying_fp8(function: Callable[_Arguments, _Result]) -> Callable[_Argument
     return call
 
 
-all_gather = _carrying_fp8(dist.all_gather)
-gather = _carrying_fp8(dist.gather)
-scatter = _carrying_fp8(dist.scatter)
+def _fp8_collective(function: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
+    """As `_carrying_fp8`, and the future of an async call holds fp8 again."""
+    carrying = _carrying_fp8(function)
+
+    @functools.wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Any:
+        work = carrying(*args, **kwargs)
+        tensor = next(one for one in (*args, *kwargs.values()) if isinstance(one, Tensor))
+        if work is None or not is_fp8(tensor.dtype):
+            return work
+        future = work.get_future()
+        return Work(future.then(lambda done: [one.view(tensor.dtype) for one in done.wait()]))
+
+    return call
+
+
+all_gather = _fp8_collective(dist.all_gather)
+gather = _fp8_collective(dist.gather)
+scatter = _fp8_collective(dist.scatter)
 send = _carrying_fp8(dist.send)
 recv = _carrying_fp8(dist.recv)
 isend = _carrying_fp8(dist.isend)

@@ -13,7 +13,7 @@ from torch import nn
 from fxcast.distributed.compress import compress_unless_alone
 from fxcast.distributed.handle import Handle
 from fxcast.frameworks import state_file
-from fxcast.options import Options
+from fxcast.options import parse_options
 
 _model_numbers: "weakref.WeakKeyDictionary[Accelerator, Iterator[int]]"
 _model_numbers = weakref.WeakKeyDictionary()
@@ -61,5 +61,5 @@ def compile_in_place(
             "Accelerate would compile the model a second time; leave dynamo_backend, "
             "and Trainer's torch_compile, unset"
         )
-    Options.parse(None, options)  # now, and not at the first step
+    parse_options(None, options)  # now, and not at the first step
     model.compile(backend="fxcast", options=dict(options or {}))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import types
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,7 +16,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from fxcast.distributed.compress import check_settings, compress_unless_alone
 from fxcast.distributed.handle import Handle
-from fxcast.options import Options
+from fxcast.options import parse_options
 
 # Not `forward`, which many modules lack. A step that calls it takes it into its own graph.
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
@@ -32,7 +33,7 @@ class FxcastCallback(Callback):
         self, wire: str | None = None, *, options: Mapping[str, Any] | None = None, **settings: Any
     ) -> None:
         check_settings(wire, settings)
-        Options.parse(None, options)
+        parse_options(None, options)
         self.wire, self.options, self.settings = wire, dict(options or {}), settings
         self.handle: Handle | None = None
         self._loaded: dict[str, Any] = {}
@@ -46,10 +47,15 @@ class FxcastCallback(Callback):
         wrappers |= dict.fromkeys(("log", "log_dict"), torch.compiler.disable)
         for name, wrap in wrappers.items():
             self._replaced[name] = vars(pl_module).get(name)
-            setattr(pl_module, name, wrap(getattr(pl_module, name)))
+            method = getattr(pl_module, name)
+            if isinstance(method, types.MethodType):
+                # Bound after wrapping, so that a copy of the module runs on its own weights.
+                setattr(pl_module, name, types.MethodType(wrap(method.__func__), method.__self__))
+            else:
+                setattr(pl_module, name, wrap(method))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Leaves the module as it was, so that it can be pickled and copied."""
+        """Leaves the module as it was."""
         while self._replaced:
             name, own = self._replaced.popitem()
             delattr(pl_module, name)

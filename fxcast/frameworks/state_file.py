@@ -7,13 +7,13 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from fxcast.distributed.handle import STATE_VERSION, WITHOUT_STATE, Handle
+from fxcast.distributed.handle import STATE_VERSION, WITHOUT_STATE, Handle, Place
 
 
 def save(handle: Handle, folder: str | os.PathLike[str]) -> None:
     if not handle.residuals:
         return
-    path = _path(handle, folder)
+    path = _path(handle.place, folder)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".partial")
     save_file(handle.residuals, draft, {"format": "pt", "fxcast version": str(STATE_VERSION)})
@@ -24,7 +24,8 @@ def load(handle: Handle, folder: str | os.PathLike[str]) -> None:
     """A checkpoint made without compression, or at another world size, only gives a warning."""
     if not handle.residuals:
         return
-    path = _path(handle, folder)
+    found = (place for place in handle.readable_places if _path(place, folder).exists())
+    path = _path(next(found, handle.place), folder)
     if not path.exists():
         warnings.warn(f"there is no compression state at {path}. {WITHOUT_STATE}", stacklevel=2)
         return
@@ -34,7 +35,7 @@ def load(handle: Handle, folder: str | os.PathLike[str]) -> None:
             if not version.isdecimal():
                 raise ValueError("it is not a compression state")
             residuals = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        header = {"version": int(version), "world_size": handle.world_size}
+        header = {"version": int(version), "world_size": handle.place.world_size}
         handle.load_state_dict({**header, handle.key: residuals})
     except (SafetensorError, OSError, ValueError) as error:
         raise ValueError(
@@ -42,5 +43,5 @@ def load(handle: Handle, folder: str | os.PathLike[str]) -> None:
         ) from None
 
 
-def _path(handle: Handle, folder: str | os.PathLike[str]) -> Path:
-    return Path(folder) / f"fxcast-rank{handle.rank}-of-{handle.world_size}.safetensors"
+def _path(place: Place, folder: str | os.PathLike[str]) -> Path:
+    return Path(folder) / f"fxcast-rank{place.rank}-of-{place.world_size}.safetensors"

@@ -31,9 +31,13 @@ STAND_INS = {
 }
 
 EDITS = [
-    *(("codegen/simd.h", old, new) for old, new in STAND_INS.items()),
-    ("codegen/cpp_target.py", '"-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"', '"-mavx2"'),
-    ("codegen/cpu.py", "torch.backends.cpu.get_cpu_capability().lower()", '"avx512"'),
+    *(("codegen/cpu/include/simd.h", old, new) for old, new in STAND_INS.items()),
+    (
+        "codegen/cpu/elementwise.py",
+        '"-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"',
+        '"-mavx2"',
+    ),
+    ("codegen/cpu/isa.py", "torch.backends.cpu.get_cpu_capability().lower()", '"avx512"'),
 ]
 
 TESTS = ["-m", "pytest", "tests/codegen", "-k", "not (portable or avx2 or triton)"]

@@ -4,8 +4,9 @@ import argparse
 
 import torch
 
-from fxcast.codegen import cpu, launch
-from fxcast.codegen.cpp_target import CppKernel
+from fxcast.codegen import launch
+from fxcast.codegen.cpu import isa
+from fxcast.codegen.cpu.elementwise import CppKernel
 from fxcast.codegen.ir import cast_kernel
 from tests.codegen import oracle
 
@@ -30,7 +31,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m tests.codegen.exhaustive", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     device = parser.parse_args().device
-    sets = cpu.INSTRUCTION_SETS[: cpu.INSTRUCTION_SETS.index(cpu.instruction_set()) + 1]
+    sets = isa.INSTRUCTION_SETS[: isa.INSTRUCTION_SETS.index(isa.instruction_set()) + 1]
     for dtype in oracle.DTYPES[1:]:
         kernel = cast_kernel(torch.float32, dtype)
         if device == "cpu":

@@ -6,7 +6,8 @@ import itertools
 import pytest
 import torch
 
-from fxcast.codegen import cpu, ir
+from fxcast.codegen import ir
+from fxcast.codegen.cpu import isa
 from fxcast.codegen.emit import CONVERTIBLE
 from fxcast.codegen.layout import tile_order
 
@@ -38,8 +39,8 @@ _OPERATORS = {
 
 
 def skip_unless_cpu_runs(instruction_set):
-    rank = cpu.INSTRUCTION_SETS.index
-    if rank(instruction_set) > rank(cpu.instruction_set()):
+    rank = isa.INSTRUCTION_SETS.index
+    if rank(instruction_set) > rank(isa.instruction_set()):
         pytest.skip(f"this CPU does not run {instruction_set}")
 
 
@@ -141,3 +142,20 @@ def assert_writes_exactly(built, sizes, device="cpu"):
     built.launch_group(sizes, [source[span] for span in spans], [grouped[span] for span in spans])
     assert_same_bits(alone, expected)
     assert_same_bits(grouped, expected)
+
+
+CPUS = [
+    pytest.param("portable", (), id="portable"),
+    pytest.param("avx2", (), id="avx2"),
+    pytest.param("avx512", (), id="avx512"),
+    pytest.param("avx512", ("avx512_vnni", "avx512_bf16"), id="vnni"),
+    pytest.param("avx512", ("amx_int8", "amx_bf16"), id="amx"),
+]
+
+
+def limit_cpu(monkeypatch, instruction_set, extensions):
+    skip_unless_cpu_runs(instruction_set)
+    if not all(map(isa.has, extensions)):
+        pytest.skip(f"this CPU lacks one of {extensions}")
+    monkeypatch.setattr(isa, "instruction_set", lambda: instruction_set)
+    monkeypatch.setattr(isa, "has", extensions.__contains__)

@@ -9,8 +9,10 @@ from unittest import mock
 
 import torch
 
-from fxcast.codegen import blocks, cpu, ir, launch, product
+from fxcast.codegen import blocks, ir, launch
+from fxcast.codegen.cpu import gemm, isa, kept, packed
 from fxcast.codegen.proofs import Proofs
+from fxcast.codegen.scaling import Scaling, encode_rows
 from tests.codegen import oracle
 
 LENGTHS = [1, 3, 15, 17, 31, 33, 63, 65, 127, 129, 1001, 70_001]
@@ -66,7 +68,25 @@ def products():
         left = tensor(rows * depth, torch.float32, 1).view(rows, depth)
         right = tensor(depth * columns, torch.float32, 1)
         for matrix in (right.view(depth, columns), right.view(columns, depth).T):
-            product.multiply(left, matrix, torch.bfloat16)
+            gemm.multiply(left, matrix, torch.bfloat16)
+
+
+def int8_products():
+    for rows, depth, mixes in itertools.product((1, 33, 100), (1, 65, 700), (False, True)):
+        x = tensor(rows * depth, torch.bfloat16, 1)
+        a, a_scales = packed.pack(x.view(rows, depth), False, True, mixes)
+        b, b_scales = packed.pack(x.view(depth, rows).T, True, False, mixes)
+        packed.multiply(a, b, a_scales, b_scales, tensor(rows, torch.float32, 1), torch.bfloat16)
+
+
+def kept_products():
+    kinds = [(None, None), (torch.int8, None), (torch.int8, 2), (torch.float8_e4m3fn, None)]
+    for rows, size, (codes, least) in itertools.product((1, 3, 35), (1, 65, 300), kinds):
+        x, weight = (tensor(n * size, torch.bfloat16, 1).view(n, size) for n in (rows, size))
+        scales, bias = None, tensor(size, torch.float32, 1)
+        if codes:
+            weight, scales = encode_rows(weight, Scaling(codes, 1, None, bool(least)))
+        kept.multiply(x, kept.lay_out(weight), scales, bias, size, bool(least), least)
 
 
 def overrun():
@@ -77,7 +97,15 @@ def overrun():
 
 if __name__ == "__main__":
     torch.set_num_threads(3)
-    with mock.patch.object(cpu, "instruction_set", return_value=sys.argv[1]):
-        for family in (elementwise, tiles, scaled_blocks, products, overrun):
+    with mock.patch.object(isa, "instruction_set", return_value=sys.argv[1]):
+        for family in (
+            elementwise,
+            tiles,
+            scaled_blocks,
+            products,
+            int8_products,
+            kept_products,
+            overrun,
+        ):
             print(family.__name__, flush=True)
             family()

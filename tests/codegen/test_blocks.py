@@ -5,7 +5,10 @@ import functools
 import pytest
 import torch
 
-from fxcast.codegen import block_reference, blocks, cpp_blocks, cpu, triton_blocks
+from fxcast.codegen import block_reference, blocks
+from fxcast.codegen.cpu import blocks as cpu_blocks
+from fxcast.codegen.cpu import isa
+from fxcast.codegen.gpu import blocks as gpu_blocks
 from fxcast.codegen.ir import require_format
 from tests.codegen.oracle import assert_same_bits, needs_gpu, skip_unless_cpu_runs
 
@@ -22,8 +25,8 @@ def build(target, operation, source, result, device):
     if target == "torch":
         return functools.partial(block_reference.run, operation)
     if target == "interpreter":
-        return triton_blocks.build(operation, *formats, hardware=())
-    return cpp_blocks.build(operation, *formats, target)
+        return gpu_blocks.build(operation, *formats, hardware=())
+    return cpu_blocks.build(operation, *formats, target)
 
 
 def message(dtype, rows, length, block, device="cpu"):
@@ -75,7 +78,7 @@ def every_operation(code, dtype, rows, length, block, device):
 
 
 @pytest.mark.parametrize(
-    "target", [*cpu.INSTRUCTION_SETS, "interpreter", pytest.param("cuda", marks=needs_gpu)]
+    "target", [*isa.INSTRUCTION_SETS, "interpreter", pytest.param("cuda", marks=needs_gpu)]
 )
 @pytest.mark.parametrize(
     ("code", "dtype", "rows", "length", "block"),
@@ -100,7 +103,7 @@ def test_kernels_match_torch_ops(
         larger = tl.standard._elementwise_max
         monkeypatch.setattr(tl, "max", lambda x, **how: tl.reduce(x, combine_fn=larger, **how))
         if rows * length > 50_000:
-            monkeypatch.setattr(triton_blocks, "TILE", 1 << 15)
+            monkeypatch.setattr(gpu_blocks, "TILE", 1 << 15)
     elif target != "cuda":
         skip_unless_cpu_runs(target)
     if target != "cuda":

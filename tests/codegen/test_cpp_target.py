@@ -9,8 +9,9 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
-from fxcast.codegen import compat, cpu
-from fxcast.codegen.cpp_target import SYNTAX, CppKernel
+from fxcast.codegen import compat
+from fxcast.codegen.cpu import isa
+from fxcast.codegen.cpu.elementwise import SYNTAX, CppKernel
 from fxcast.codegen.emit import statements
 from fxcast.codegen.ir import cast_kernel, parse
 from tests.codegen import oracle
@@ -21,7 +22,7 @@ EVERY_CONVERSION = parse("fp32 -> fp32(bf16(in0)), fp32(fp16(in0)), fp32(e4m3(e5
 build = functools.cache(CppKernel)
 
 
-@pytest.fixture(params=cpu.INSTRUCTION_SETS)
+@pytest.fixture(params=isa.INSTRUCTION_SETS)
 def instruction_set(request):
     oracle.skip_unless_cpu_runs(request.param)
     return request.param
@@ -111,7 +112,7 @@ def test_threads_keep_blocks_with_their_scales(instruction_set, three_threads):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_does_not_wait_for_its_parents_threads(three_threads):
-    built = build(TO_BF16, cpu.instruction_set())
+    built = build(TO_BF16, isa.instruction_set())
     values, result = torch.ones(1 << 18), torch.empty(1 << 18, dtype=torch.bfloat16)
     built.launch(values, result)
     result.zero_().share_memory_()
@@ -133,9 +134,10 @@ def test_aten_cpu_capability_chooses_the_instructions_and_triton_is_not_needed()
 import sys
 sys.modules["triton"] = None
 import torch
-from fxcast.codegen import cpu, ir, launch
+from fxcast.codegen import ir, launch
+from fxcast.codegen.cpu import isa
 kernel = ir.cast_kernel(torch.float32, torch.float16)
-print(cpu.instruction_set(), launch.run(kernel, [torch.tensor(1e5)])[0].item())
+print(isa.instruction_set(), launch.run(kernel, [torch.tensor(1e5)])[0].item())
 print(launch.unsupported(kernel, "cuda"))
 """
     environment = os.environ | {"ATEN_CPU_CAPABILITY": "default"}

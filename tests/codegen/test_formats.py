@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from fxcast.codegen.formats import FORMATS, format_of, is_exact
+from fxcast.codegen.formats import FORMATS, format_of, is_exact, is_fp8
 from tests.codegen.oracle import hard_inputs
 
 
@@ -29,3 +29,8 @@ def test_a_dtype_without_a_record_is_never_exact():
     assert format_of(torch.int8) is None
     assert not is_exact(torch.int8, torch.float32)
     assert not is_exact(torch.float16, torch.complex64)
+
+
+def test_int8_is_no_fp8():
+    dtypes = (torch.float8_e4m3fn, torch.float8_e5m2fnuz, torch.int8, torch.bool, torch.bfloat16)
+    assert list(map(is_fp8, dtypes)) == [True, True, False, False, False]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fxcast.codegen import product
+from fxcast.codegen.cpu import gemm
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
@@ -20,13 +20,13 @@ def operands(rows, depth, columns, stored, by_column):
     [(torch.float32, BF16), (torch.float32, FP16), (BF16, BF16), (FP16, BF16)],
 )
 def test_the_matrix_is_rounded_as_it_is_read(stored, rounded, by_column, monkeypatch):
-    monkeypatch.setattr(product, "_PANEL_ELEMENTS", 1000)
+    monkeypatch.setattr(gemm, "_PANEL_ELEMENTS", 1000)
     shapes = [(1, 1), (3, 5), (64, 32), (67, 131), (530, 601), (0, 4), (4, 0)]
-    for rows in (0, 1, 3, product.FEW_ROWS, product.FEW_ROWS + 1):
+    for rows in (0, 1, 3, gemm.FEW_ROWS, gemm.FEW_ROWS + 1):
         for depth, columns in shapes:
             left, right = operands(rows, depth, columns, stored, by_column)
             want = left @ right.to(rounded).float()
-            assert torch.equal(product.multiply(left, right, rounded), want)
+            assert torch.equal(gemm.multiply(left, right, rounded), want)
 
 
 def test_strided_operands_and_non_finite_values():
@@ -34,7 +34,7 @@ def test_strided_operands_and_non_finite_values():
     right[2, 2], right[4, 4] = 1e5, torch.nan
     left, right = left[::2, ::2], right[::2, ::2]
     want = left @ right.half().float()
-    torch.testing.assert_close(product.multiply(left, right, FP16), want, equal_nan=True)
+    torch.testing.assert_close(gemm.multiply(left, right, FP16), want, equal_nan=True)
 
 
 @pytest.mark.parametrize("by_column", [False, True])
@@ -43,12 +43,12 @@ def test_the_thread_count_changes_no_bit(by_column, monkeypatch):
     results = []
     for threads in (1, 3):
         monkeypatch.setattr(
-            "fxcast.codegen.cpp_target.max_threads", lambda threads=threads: threads
+            "fxcast.codegen.cpu.elementwise.max_threads", lambda threads=threads: threads
         )
-        results.append(product.multiply(left, right.T if by_column else right, BF16))
+        results.append(gemm.multiply(left, right.T if by_column else right, BF16))
     assert torch.equal(*results)
 
 
 def test_mismatched_operands_are_refused():
     with pytest.raises(ValueError, match=r"cannot multiply .*\[2, 3\] by .*\[4, 5\]"):
-        product.multiply(torch.ones(2, 3), torch.ones(4, 5), BF16)
+        gemm.multiply(torch.ones(2, 3), torch.ones(4, 5), BF16)

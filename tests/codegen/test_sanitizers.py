@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from fxcast.codegen import cpu, toolchain
+from fxcast.codegen.cpu import isa, toolchain
 from tests.codegen.oracle import skip_unless_cpu_runs
 
 FLAGS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
-@pytest.mark.parametrize("instruction_set", cpu.INSTRUCTION_SETS)
+@pytest.mark.parametrize("instruction_set", isa.INSTRUCTION_SETS)
 def test_only_a_planted_overrun_trips_the_sanitizers(instruction_set):
     skip_unless_cpu_runs(instruction_set)
     compiler = toolchain.find_compiler()

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from fxcast.codegen.cpu.toolchain import cache_directory, find_compiler, load_library
 from fxcast.codegen.emit import KernelUnavailableError
-from fxcast.codegen.toolchain import cache_directory, find_compiler, load_library
 
 SOURCE = 'extern "C" int answer() { return ANSWER; }'
 

@@ -9,16 +9,23 @@ import typing
 import pytest
 import torch
 
-from fxcast.codegen import compat, launch, triton_blocks, triton_target
+from fxcast.codegen import compat, launch
 from fxcast.codegen.block_job import BlockJob, Codes, Operation
 from fxcast.codegen.emit import operands
 from fxcast.codegen.formats import E4M3, FP32, format_named
+from fxcast.codegen.gpu import blocks as gpu_blocks
+from fxcast.codegen.gpu import elementwise as gpu_elementwise
+from fxcast.codegen.gpu import kept as gpu_kept
+from fxcast.codegen.gpu.conversions import hardware_formats
+from fxcast.codegen.gpu.elementwise import BLOCK, TritonKernel
 from fxcast.codegen.ir import parse
 from fxcast.codegen.layout import tile_order
 from fxcast.codegen.proofs import NO_PROOFS, Proofs
-from fxcast.codegen.triton_conversions import hardware_formats
-from fxcast.codegen.triton_target import BLOCK, TritonKernel
+from fxcast.codegen.scaling import CODES, Scaling
+from fxcast.passes.memory.forms import Matrix
+from tests import recipes
 from tests.codegen import oracle
+from tests.eager import BF16, FP16, assert_same
 
 triton = pytest.importorskip("triton")
 
@@ -32,6 +39,9 @@ POINTERS = {
     torch.uint32: "*u32",
     torch.int64: "*i64",
     torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.int8: "*i8",
 }
 AWKWARD_SIZES = [BLOCK + 5, 2 * BLOCK, 0, 1, BLOCK - 1, 0, BLOCK, 3 * BLOCK + 17, 0]
 
@@ -65,35 +75,37 @@ def compile_launch(function, arguments, architecture):
     return triton.compile(
         triton.compiler.ASTSource(function, signature, constants, aligned),
         target=triton.backends.compiler.GPUTarget(*target),
-        options={name: arguments.get(name, value) for name, value in triton_target.OPTIONS.items()},
+        options={
+            name: arguments.get(name, value) for name, value in gpu_elementwise.OPTIONS.items()
+        },
     ).asm
 
 
 def pointers(kernel):
     dtypes = {name: format_named(of).dtype for name, of in operands(kernel).items()}
-    return {name: triton_target.as_codes(torch.empty(0, dtype=dtypes[name])) for name in dtypes}
+    return {name: gpu_elementwise.as_codes(torch.empty(0, dtype=dtypes[name])) for name in dtypes}
 
 
 def compile_ahead(kernel, capability=90, group=False, size=1 << 24, proofs=NO_PROOFS):
     """The assembly for aligned pointers. No capability stands for AMD's gfx942."""
-    module = triton_target.load_module(
-        triton_target.source(kernel, hardware_formats(capability), proofs)
+    module = gpu_elementwise.load_module(
+        gpu_elementwise.source(kernel, hardware_formats(capability), proofs)
     )
     if group:
         jobs = {"jobs": torch.empty(0, dtype=torch.int64), "count": 2}
         return compile_launch(module.group_kernel, jobs, capability)
-    arguments = pointers(kernel) | {"size": size} | triton_target.dense_launch(size)[1]
+    arguments = pointers(kernel) | {"size": size} | gpu_elementwise.dense_launch(size)[1]
     return compile_launch(module.kernel, arguments, capability)
 
 
 def compile_transpose(kernel, capability):
     dimensions = tile_order((3, 256, 512), [(1 << 17, 1, 256), (1 << 17, 512, 1)])
-    text = triton_target.tiled_source(kernel, hardware_formats(capability), len(dimensions))
-    function = triton_target.load_module(text).tiled_kernel
+    text = gpu_elementwise.tiled_source(kernel, hardware_formats(capability), len(dimensions))
+    function = gpu_elementwise.load_module(text).tiled_kernel
     values = [*pointers(kernel).values(), *(n for d in dimensions for n in (d.size, *d.strides))]
     arguments = dict(zip(function.arg_names, values, strict=False))
     return compile_launch(
-        function, arguments | triton_target.tiled_launch(dimensions)[1], capability
+        function, arguments | gpu_elementwise.tiled_launch(dimensions)[1], capability
     )
 
 
@@ -109,9 +121,9 @@ def compile_blocks(operation, capability):
         source=codes if source is E4M3 else None,
         target=codes if target is E4M3 else None,
     )
-    text = triton_blocks.source_text(operation, source, target, hardware_formats(capability))
-    arguments = triton_blocks.arguments(operation, job)[1]
-    return compile_launch(triton_target.load_module(text).kernel, arguments, capability)
+    text = gpu_blocks.source_text(operation, source, target, hardware_formats(capability))
+    arguments = gpu_blocks.arguments(operation, job)[1]
+    return compile_launch(gpu_elementwise.load_module(text).kernel, arguments, capability)
 
 
 FAMILIES = {
@@ -132,7 +144,7 @@ def wide_accesses(ptx, instruction):
 def test_software_conversions_match_eager(kernel, interpreter, monkeypatch):
     inputs = oracle.inputs_for(kernel)
     # The interpreter's time goes by blocks, not by elements.
-    monkeypatch.setattr(triton_target, "BLOCK", min(1 << 18, 1 << len(inputs[0]).bit_length()))
+    monkeypatch.setattr(gpu_elementwise, "BLOCK", min(1 << 18, 1 << len(inputs[0]).bit_length()))
     oracle.assert_matches_eager(TritonKernel(kernel, hardware=()), kernel, inputs)
 
 
@@ -154,7 +166,7 @@ def test_blocks_cover_each_tensor_and_no_more(sizes, interpreter):
 def test_a_saturating_instruction_is_corrected_to_overflow(name, interpreter, monkeypatch):
     format, kernel = format_named(name), parse(f"fp32 -> {name}(in0)")
     monkeypatch.setattr(compat, "e4m3_saturates", lambda: False)
-    monkeypatch.setattr(triton_target, "BLOCK", 1 << 18)
+    monkeypatch.setattr(gpu_elementwise, "BLOCK", 1 << 18)
     values = oracle.hard_inputs(torch.float32)
     expected = torch.zeros_like(values, dtype=format.dtype)
     TritonKernel(kernel, hardware=()).launch(values, expected)
@@ -215,14 +227,38 @@ def test_every_family_has_128_bit_accesses_and_no_spills(family, capability, tmp
     assert re.search(r"STACK:0 .*LOCAL:0 ", subprocess.check_output(command, text=True))
 
 
-@pytest.mark.parametrize(("version", "trusted"), [("12.8", False), ("13.0", True)])
-def test_fp8_instructions_need_a_ptxas_that_compiles_them_right(version, trusted, monkeypatch):
+@pytest.mark.parametrize(
+    ("capability", "usual", "blackwell", "trusted"),
+    [
+        ((9, 0), "12.8", "13.1", False),
+        ((9, 0), "13.0", "12.9", True),
+        ((10, 0), "12.8", "13.1", True),
+        ((10, 0), "13.0", "12.9", False),
+        ((8, 9), "13.0", "13.1", False),
+    ],
+)
+def test_fp8_instructions_need_a_ptxas_that_compiles_them_right(
+    capability, usual, blackwell, trusted, monkeypatch
+):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.version, "hip", None)
-    nvidia = types.SimpleNamespace(ptxas=types.SimpleNamespace(version=version))
+    nvidia = types.SimpleNamespace(
+        ptxas=types.SimpleNamespace(version=usual),
+        ptxas_blackwell=types.SimpleNamespace(version=blackwell),
+    )
     monkeypatch.setattr(triton.knobs, "nvidia", nvidia)
-    assert (E4M3 in triton_target.hardware_of(torch.device("cuda"))) == trusted
+    assert (E4M3 in gpu_elementwise.hardware_of(torch.device("cuda"))) == trusted
+
+
+@pytest.mark.parametrize("capability", [89, 90, 100], ids="sm_{}".format)
+def test_fp32_is_rounded_to_fp8_once(capability):
+    cast = compile_ahead(parse("fp32 -> e4m3(in0), e5m2(in0)"), capability)["ptx"]
+    blocks = compile_blocks("encode", capability)["ptx"]
+    for ptx, names in ((cast, {"e4m3", "e5m2"}), (blocks, {"e4m3"})):
+        direct = {f"cvt.rn.satfinite.{name}x2.f32" for name in names if capability >= 90}
+        assert set(re.findall(r"cvt\S*satfinite\S*", ptx)) == direct
+        assert "cvt.rz" not in ptx
 
 
 def test_indices_have_64_bits_only_where_they_need_them():
@@ -314,3 +350,32 @@ def test_a_group_replays_in_a_cuda_graph():
     graph.replay()
     for result, tensor in zip(results, tensors, strict=True):
         oracle.assert_same_bits(result, tensor.bfloat16())
+
+
+@pytest.mark.usefixtures("interpreter")
+@pytest.mark.parametrize("name", CODES)
+@pytest.mark.parametrize("sizes", [(1, 300, 70), (17, 64, 64), (257, 70, 3)], ids=str)
+def test_a_weight_is_decoded_in_its_product(name, sizes):
+    count, depth, columns = sizes
+    x, weight = torch.randn(count, depth).to(FP16), torch.randn(columns, depth)
+    bias = torch.randn(columns).to(FP16)
+    kept = Matrix(FP16, Scaling(CODES[name], 1, None), is_packed=False).make([weight, bias])
+    result = x.new_empty(count, columns)
+    programs, arguments = gpu_kept.arguments(x, *kept, result)
+    gpu_elementwise.load_module(gpu_kept.source(CODES[name], ())).kernel[(programs,)](**arguments)
+    want = x.double() @ recipes.rounded(weight, name, "row").T + bias
+    assert_same(result, want.to(FP16), 2**-12)
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "count"), [("int8", 90, 1), ("e4m3", 90, 300), ("e4m3", 80, 1)]
+)
+def test_a_decoding_product_streams_its_codes_to_tensor_cores(name, capability, count):
+    x, result = torch.empty(2, count, 4096, dtype=BF16)
+    codes = torch.empty(4096, 4096, dtype=CODES[name])
+    _, arguments = gpu_kept.arguments(x, codes, torch.empty(4096), None, result)
+    module = gpu_elementwise.load_module(gpu_kept.source(CODES[name], hardware_formats(capability)))
+    ptx = compile_launch(module.kernel, arguments, capability)["ptx"]
+    assert re.search(r"mma.*f32\.bf16\.bf16", ptx)
+    assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx)
+    assert not re.search(r"ld\.global\.b8|ld\.local", ptx)

@@ -11,23 +11,37 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from fxcast.codegen import launch
-from fxcast.debug.compat import trace_without_compiling
+from fxcast.driver import LEVELS
+from fxcast.observer import Observer
 from fxcast.passes import compat, pipeline
-from fxcast.passes.pipeline import Level, Settings
-from fxcast.passes.transport import transport
+from fxcast.passes.comms.transport import transport
 from tests.codegen.oracle import assert_same_bits, evaluate
 from tests.differential.programs import awkward
 from tests.eager import BF16, FP16
+from tests.tracing import context, interpreting
 
-REORDER_SUMS = ("product", "widen")
-"""These are compared with eager only, where a program's sums have one term that is not zero."""
-
-SETTINGS = Settings(emulated=(BF16, FP16), is_strict=True)
-LEVELS = {"dynamo": Level.DYNAMO, "joint": Level.JOINT}
+SETTINGS = {"emulated": (BF16, FP16), "numerics": "strict"}
+CONTEXT = context(**SETTINGS)
 
 
-def checking_backend(module, inputs):
-    return trace_without_compiling(module, inputs, _rewrite)
+class _Checker(Observer):
+    """The other passes are compared with eager only, where a sum has one term that is not zero."""
+
+    def start(self, phase, graph):
+        if phase not in ("dynamo", "partition"):
+            passes = pipeline.passes_at(LEVELS[phase])
+            # The others read the tags that it puts on casts.
+            tags = [one for one in passes if one.name == "lower"]
+            exact = [one for one in passes if one.is_exact and one not in tags]
+            _check(graph.owning_module, tags, [*([one] for one in exact), exact])
+
+    def add(self, phase, name, graph, decisions):
+        if decisions and phase != "partition":
+            (one,) = (each for each in pipeline.passes_at(LEVELS[phase]) if each.name == name)
+            _run_again(one, graph)
+
+
+checking_backend = interpreting(_Checker(), **SETTINGS)
 
 
 @contextlib.contextmanager
@@ -50,19 +64,6 @@ def without_building():
         yield
 
 
-def _rewrite(phase, module):
-    level, graph = LEVELS.get(phase, Level.SPLIT), module.graph
-    passes = [one for one in pipeline.passes(SETTINGS) if one.level is level]
-    if level is not Level.DYNAMO:
-        exact = [one for one in passes if one.name not in (*REORDER_SUMS, "lower")]
-        tags = [one for one in passes if one.name == "lower"]
-        _check(module, tags, [*([one] for one in exact), exact])
-    for one in passes:
-        _run_twice(one, graph)
-    graph.lint()
-    module.recompile()
-
-
 def _check(module, first, choices):
     """Each choice of passes runs on a copy of its own."""
     original, want = _text(module.graph), None
@@ -70,9 +71,10 @@ def _check(module, first, choices):
     for chosen in choices:
         graph = _copy(module)
         for one in first:
-            one.run(graph)
+            one.run(graph, CONTEXT)
         for one in chosen:
-            _run_twice(one, graph)
+            if one.run(graph, CONTEXT):
+                _run_again(one, graph)
         if (text := _text(graph)) not in seen:
             seen.add(text)
             want = want or _results(module, _copy(module))
@@ -90,11 +92,10 @@ def _copy(module):
     return graph
 
 
-def _run_twice(one, graph):
-    if one.run(graph):
-        once = _text(graph)
-        one.run(graph)
-        assert _text(graph) == once, f"{one.name} changes the graph when it runs again"
+def _run_again(one, graph):
+    once = _text(graph)
+    one.run(graph, CONTEXT)
+    assert _text(graph) == once, f"{one.name} changes the graph when it runs again"
 
 
 def _text(graph):
@@ -106,7 +107,7 @@ def _text(graph):
 
 def _results(module, graph):
     """The outputs for made-up inputs, and those inputs afterwards."""
-    transport(graph)  # gloo refuses fp8, which `narrow` may have put on the wire
+    transport(graph, CONTEXT)  # gloo refuses fp8, which `narrow` may have put on the wire
     # Gloo's threads would inherit the Python dispatcher, and wait for the GIL for ever.
     with (
         _disable_current_modes(),

@@ -5,7 +5,6 @@ fiftieth as many with collectives through both. FXCAST_SEED chooses other progra
 """
 
 import contextlib
-import gc
 import os
 import traceback
 
@@ -27,14 +26,6 @@ from tests.ranks import run_ranks
 
 COUNT = int(os.environ.get("FXCAST_PROGRAMS", 100))
 SEED = int(os.environ.get("FXCAST_SEED", 0))
-
-
-@pytest.fixture(autouse=True)
-def _quick_collections():
-    """Dynamo collects garbage after each compilation, and would walk all of torch each time."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def batches(count, size):

@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._higher_order_ops import foreach_map
 
 import fxcast
-from fxcast.passes.pipeline import PASS_NAMES
+from fxcast.passes.pipeline import pass_names
 from tests.eager import (
     BF16,
     ONE_BF16_ROUNDING,
@@ -25,20 +26,21 @@ def mlp():
     return nn.Sequential(nn.Linear(48, 64), nn.ReLU(), nn.Linear(64, 48))
 
 
-def test_the_backend_needs_no_import_and_no_triton(tmp_path):
+def test_the_backend_needs_no_import_no_triton_and_no_debugger(tmp_path):
     program = """
 import sys
 sys.modules["triton"] = None
 import torch
 with torch.autocast("cpu"):
     print(torch.compile(lambda x: x @ x, backend="fxcast")(torch.ones(2, 2)).dtype)
+assert not [name for name in sys.modules if name.startswith("fxcast.debug")]
 """
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     assert printed.strip() == "torch.bfloat16"
 
 
 def test_weights_are_cast_by_one_launch_of_our_kernel(monkeypatch):
-    monkeypatch.setattr("fxcast.backend.emulated_dtypes", tuple)
+    monkeypatch.setattr("fxcast.passes.context.emulated_dtypes", tuple)
     compiled, x = fxcast_compile(mlp()), torch.randn(32, 48)
     with amp():
         compiled(x)
@@ -129,6 +131,14 @@ def test_inputs_are_mutated_as_in_eager():
     assert_matches_eager(mutate, [x, torch.zeros(8, 8, dtype=BF16), w], region=amp)
 
 
+def test_a_cast_inside_foreach_map():
+    def narrowed(tensors):
+        return foreach_map(lambda x: x.to(BF16), tensors)
+
+    tensors = list(torch.randn(2, 1 << 15))
+    assert_same(fxcast_compile(narrowed)(tensors), [x.to(BF16) for x in tensors])
+
+
 def test_caches_hit_and_never_mix(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     x = torch.tensor([1e5])
@@ -169,7 +179,7 @@ def test_inductors_options_and_the_users_own_passes_pass_through():
     [
         ({"options": {"numeric": "strict"}}, "did you mean 'numerics'.*numerics, .*disable"),
         ({"options": {"numerics": "exact"}}, "'exact' .* choose from 'default', 'strict'"),
-        ({"options": {"disable": ["fusion"]}}, "'fusion' .* choose from 'fold', .*'fuse'"),
+        ({"options": {"disable": ["fusion"]}}, "'fusion' .* choose from .*'fold', .*'fuse'"),
         ({"options": {"disable": "fuse"}}, "takes a list of pass names"),
         ({"options": {"max_autotune": "yes"}}, "max_autotune, got str should be bool"),
         ({"mode": "fastest"}, "fastest.*reduce-overhead"),
@@ -181,13 +191,14 @@ def test_bad_options_are_refused_with_the_valid_ones(arguments, message):
 
 
 # Without `pin`, Inductor drops the rounding to fp16.
-@pytest.mark.parametrize("name", [name for name in PASS_NAMES if name != "pin"])
+@pytest.mark.parametrize("name", [name for name in pass_names() if name != "pin"])
 def test_a_disabled_pass_is_reported_and_changes_no_result(name):
     def layer(x, w):
         with amp():
             return x.half().float() @ w
 
     x, w = torch.randint(-9, 9, (2, 32, 32)).float()
+    w = (w.abs() + 1).requires_grad_(name == "saved")  # only a graph that trains is partitioned
     with fxcast.explaining() as report:
-        assert_matches_eager(layer, [x * 1e4, w.abs() + 1], disable=[name])
+        assert_matches_eager(layer, [x * 1e4, w], disable=[name])
     assert "skipped" in {decision.what for decision in report.decisions()}

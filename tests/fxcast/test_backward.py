@@ -159,3 +159,31 @@ def test_a_weight_used_in_two_dtypes_gets_each():
 def test_a_convolution_block_trains_as_in_eager():
     block = nn.Sequential(nn.Conv2d(4, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 1))
     assert_matches_eager(block, leaves((2, 4, 9, 9)), region=amp, tolerance=ONE_BF16_ROUNDING)
+
+
+def test_the_first_backward_may_run_under_another_autocast(monkeypatch):
+    monkeypatch.setattr("fxcast.passes.context.emulated_dtypes", lambda: (BF16, FP16))
+
+    def gradient(function, region):
+        x = inputs.clone().requires_grad_()
+        y = function(x)
+        with region:
+            y.backward(torch.ones_like(y))
+        return x.grad
+
+    inputs, square = torch.randn(48, 48), amp(BF16)(lambda x: x @ x)
+    got = gradient(fxcast_compile(square), amp(FP16))
+    assert_same(got, gradient(square, amp(enabled=False)), ONE_BF16_ROUNDING)
+
+
+def test_a_nested_compile_region_has_the_precision_of_each_call():
+    square = torch.compiler.nested_compile_region(lambda x: x @ x)
+
+    def twice(x):
+        with amp(FP16):
+            half = square(x)
+        with amp(enabled=False):
+            return half, square(x)
+
+    inputs = [torch.randint(-5, 5, (8, 8)).float().requires_grad_()]
+    assert_matches_eager(twice, inputs, region=amp, tolerance=2**-10, fullgraph=True)

@@ -11,7 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from fxcast.casts import cast
 from fxcast.codegen import launch
-from fxcast.codegen.cpp_target import CppKernel
+from fxcast.codegen.cpu.elementwise import CppKernel
 from fxcast.codegen.memo import Memo
 from tests.codegen.oracle import DTYPES, assert_same_bits, hard_inputs, needs_gpu
 
@@ -196,10 +196,13 @@ def test_tensors_are_not_taken_for_similar_ones():
             )
 
 
-def test_a_freed_storage_is_an_error_as_in_eager(cast_one):
-    x = torch.randn(2 * LARGE)[8:]
+@pytest.mark.parametrize("size", [33, 2 * LARGE + 1])
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("is_freed", [True, False], ids=["freed", "one element short"])
+def test_a_storage_that_lacks_elements_is_an_error(cast_one, size, step, is_freed):
+    x = torch.randn(size)[8::step]
     cast_one(x, BF16)
-    x.untyped_storage().resize_(0)
+    x.untyped_storage().resize_(0 if is_freed else 4 * (size - 1))
     with pytest.raises(RuntimeError, match="not allocated"):
         cast_one(x, BF16)
 

@@ -11,8 +11,8 @@ import torch
 from torch._dynamo.utils import counters
 
 import fxcast
-from fxcast.debug.folder import read_dump
-from fxcast.passes import nodes
+from fxcast.debug.record.folder import read_dump
+from fxcast.passes.graph import nodes
 from tests.codegen.oracle import assert_same_bits
 from tests.eager import BF16, assert_same, fxcast_compile
 from tests.fxcast.debug.command import line_of
@@ -93,8 +93,8 @@ def test_eight_processes_share_a_cold_cache_after_and_while_one_is_killed(tmp_pa
 
 
 def as_another_release():
-    mock.patch("fxcast.backend._source_digest", return_value="older").start()
-    mock.patch("fxcast.codegen.toolchain._headers", return_value=("older",)).start()
+    mock.patch("fxcast.caching.source_digest", return_value="older").start()
+    mock.patch("fxcast.codegen.cpu.toolchain._headers", return_value=("older",)).start()
 
 
 def on_a_plainer_cpu():

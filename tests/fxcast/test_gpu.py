@@ -13,7 +13,7 @@ import fxcast.distributed as fd
 from fxcast.codegen.codec import codec_for
 from fxcast.distributed import algorithms
 from fxcast.distributed.agreement import agree
-from fxcast.distributed.transport import transport_for
+from fxcast.distributed.channel import channel_for
 from tests.codegen.oracle import needs_gpu
 from tests.eager import (
     BF16,
@@ -144,17 +144,17 @@ def test_collectives_and_ddp_on_cuda_tensors():
 
 def _one_rank_on_nccl():
     x = torch.randn(300_001, device="cuda")
-    transport, codec = transport_for(dist.new_group(backend="nccl"), x.device), codec_for("e4m3")
+    channel, codec = channel_for(dist.new_group(backend="nccl"), x.device), codec_for("e4m3")
     results = [x.clone(), x.clone(), torch.empty_like(x), torch.empty_like(x)]
 
     def job():
-        agree(transport, {"wire": "e4m3"})
-        algorithms.all_reduce(transport, codec, [(results[0], None)], 1.0)
-        algorithms.broadcast(transport, codec, results[1], 0)
-        algorithms.all_gather(transport, codec, results[2], x)
-        algorithms.reduce_scatter(transport, codec, results[3], x, 1.0)
+        agree(channel, {"wire": "e4m3"})
+        algorithms.all_reduce(channel, codec, [(results[0], None)], 1.0)
+        algorithms.broadcast(channel, codec, results[1], 0)
+        algorithms.all_gather(channel, codec, results[2], x)
+        algorithms.reduce_scatter(channel, codec, results[3], x, 1.0)
 
-    transport.submit(job, results).wait()
+    channel.submit(job, results).wait()
     return [relative_error(result, x) for result in results]
 
 

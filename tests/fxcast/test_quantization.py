@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from fxcast.quantization import Quantized, dequantize, quantize
 from tests.codegen.oracle import assert_same_bits, needs_gpu
@@ -87,3 +88,30 @@ print(dequantize(quantize(torch.tensor([896.0, 35.0, 7.0]), block=2)).tolist())
     assert result.stdout == "[896.0, 36.0, 7.0]\n"
     (warning,) = [line for line in result.stderr.splitlines() if "no-such-compiler" in line]
     assert warning.startswith("<string>:4: UserWarning")
+
+
+def shrink(tensor, is_freed):
+    storage = tensor.untyped_storage()
+    storage.resize_(0 if is_freed else storage.nbytes() - tensor.itemsize)
+
+
+@pytest.mark.parametrize("is_freed", [True, False], ids=["freed", "one element short"])
+def test_a_storage_that_lacks_elements_is_an_error(is_freed):
+    for x in (torch.ones(512), torch.ones(512).double(), torch.ones(4, 128).T):
+        shrink(x, is_freed)
+        with pytest.raises(RuntimeError, match="memory of x is not allocated"):
+            quantize(x)
+    for name in ("data", "scales"):
+        q = quantize(torch.ones(4, 128))
+        transposed = q._replace(data=q.data.T)
+        shrink(getattr(q, name), is_freed)
+        for one in (q, transposed):
+            with pytest.raises(RuntimeError, match=f"memory of {name} is not allocated"):
+                dequantize(one)
+
+
+def test_scales_of_a_tensor_subclass_go_through_its_dispatch():
+    q = quantize(torch.randn(256))
+    both = dequantize(q._replace(scales=TwoTensor(q.scales, 2 * q.scales)))
+    assert_same_bits(both.a, dequantize(q))
+    assert_same_bits(both.b, 2 * dequantize(q))

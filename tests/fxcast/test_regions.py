@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fxcast
-from fxcast.passes.precision import ThreadState
+from fxcast.passes.graph.autocast_state import ThreadState
 from tests.eager import (
     BF16,
     FP16,

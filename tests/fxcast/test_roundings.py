@@ -1,5 +1,6 @@
 """The numerical contract, through Inductor's generated code."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,8 +57,37 @@ def test_a_rounding_that_the_user_wrote_survives(name):
     assert_matches_eager(USER_ROUNDINGS[name], [edges()])
 
 
+@pytest.mark.parametrize("numerics", ["default", "strict"])
+def test_narrowings_that_do_not_look_like_casts_round_too(numerics):
+    def narrowings(x):
+        narrow, count = torch.ones_like(x, dtype=FP16), len(x)
+        rounded = (
+            torch.tensor(7e4).half(),
+            torch.full((count,), 3.14159).bfloat16(),
+            torch.full((count,), 3.14159, dtype=BF16),
+            torch.arange(5000, 5000 + count).half(),
+            torch.from_numpy(x.numpy().astype(np.float16)),
+            torch.mul(x, 2, out=torch.empty_like(narrow)),
+            torch.slice_scatter(narrow, x[:20], 0, 5, 25),
+            torch.select_scatter(narrow, x[4], 0, 9),
+            narrow.add_(x),
+        )
+        return [one.float() * 0.5 + x.sign() for one in rounded]
+
+    with np.errstate(over="ignore"):
+        assert_matches_eager(narrowings, [edges()], numerics=numerics)
+
+
 def test_the_gradient_of_a_users_cast_rounds_and_overflows():
     *_, gradient = assert_matches_eager(lambda x: x.half().float() * 1e5, leaves((37,)))
+    assert gradient.isinf().any()
+
+
+@pytest.mark.parametrize(
+    "narrow", [lambda x: x.half(), lambda x: torch.empty_like(x, dtype=FP16).copy_(x)]
+)
+def test_the_gradient_of_a_narrowing_rounds_when_promotion_widens_its_result(narrow):
+    *_, gradient = assert_matches_eager(lambda x: (narrow(x) + x) * 1e5, leaves((37,)))
     assert gradient.isinf().any()
 
 
@@ -83,7 +113,7 @@ def test_strict_numerics_round_between_a_product_and_its_bias():
 
 
 def test_a_product_reads_its_fused_input_rounded(monkeypatch):
-    monkeypatch.setattr("fxcast.backend.emulated_dtypes", lambda: (BF16,))
+    monkeypatch.setattr("fxcast.passes.context.emulated_dtypes", lambda: (BF16,))
 
     def layer(x, identity):
         hidden = x.to(BF16) * 3

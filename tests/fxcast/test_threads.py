@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 from torch.utils.checkpoint import checkpoint
 
+from fxcast.threads import guard_our_tracing
 from tests.eager import (
     BF16,
     FP16,
@@ -107,3 +108,31 @@ def compile_beside_eager():
 def test_one_thread_compiles_while_another_uses_the_weight_cache():
     ((got, want),) = run_ranks(1, compile_beside_eager)
     assert_same(got, want, ONE_BF16_ROUNDING)
+
+
+@torch.library.custom_op("fxcast_tests::note_the_cache", mutates_args=())
+def note_the_cache(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+def test_only_our_own_tracing_runs_without_the_weight_cache():
+    seen = []
+    note_the_cache.register_fake(lambda x: seen.append(torch.is_autocast_cache_enabled()) or x + 1)
+
+    def has_the_cache_in_dynamo(backend):
+        torch.compiler.reset()
+        seen.clear()
+        torch.compile(lambda x: note_the_cache(x), backend=backend)(torch.ones(2))
+        return seen[0]
+
+    assert not has_the_cache_in_dynamo("fxcast")
+    assert has_the_cache_in_dynamo("eager")
+
+
+def test_a_variable_keeps_dynamo_unpatched(monkeypatch):
+    before = torch._dynamo.utils.run_node
+    monkeypatch.setattr(torch._dynamo.utils, "run_node", before)
+    for setting, is_patched in (("0", False), ("1", True)):
+        monkeypatch.setenv("FXCAST_PATCH_DYNAMO", setting)
+        guard_our_tracing()
+        assert (torch._dynamo.utils.run_node is not before) == is_patched

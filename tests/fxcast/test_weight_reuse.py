@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fxcast.codegen import launch
-from fxcast.passes import weight_cache
+from fxcast.passes.runtime import weight_cache
 from tests.eager import FP16, ONE_BF16_ROUNDING, amp, assert_same, fxcast_compile, no_weight_cache
 
 
@@ -110,6 +110,15 @@ def step(model):
     torch.optim.SGD(model.parameters(), lr=1).step()
 
 
+def fused_step(model):
+    model[0].weight.grad = torch.randn_like(model[0].weight)
+    torch.optim.Adam([model[0].weight], lr=1, fused=True).step()
+
+
+def swap(model):
+    torch.utils.swap_tensors(model[0].weight, nn.Parameter(-model[0].weight))
+
+
 def load(model):
     model.load_state_dict({name: -value for name, value in model.state_dict().items()})
 
@@ -124,7 +133,7 @@ def write_and_clear(model):
 
 
 @MODELS
-@pytest.mark.parametrize("change", [step, load, assign, write_and_clear])
+@pytest.mark.parametrize("change", [step, fused_step, swap, load, assign, write_and_clear])
 def test_a_change_inside_the_region_is_seen(build, change):
     model, x = build()
     compiled = fxcast_compile(model)
@@ -133,6 +142,15 @@ def test_a_change_inside_the_region_is_seen(build, change):
             compiled(x)
         change(model)
         for _ in range(3):
+            assert_fresh(compiled, model, x)
+
+
+def test_a_weight_may_grow_at_the_same_address():
+    model, x, pool = nn.Linear(256, 64, bias=False), torch.randn(1, 256), torch.randn(192, 256)
+    compiled = fxcast_compile(model)
+    with torch.no_grad(), amp():
+        for rows in (64, 64, 64, 192, 192):
+            model.weight.data = pool[:rows]
             assert_fresh(compiled, model, x)
 
 

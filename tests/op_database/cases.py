@@ -1,4 +1,4 @@
-"""Samples from the installed torch's OpInfo and ModuleInfo tables that meet an autocast rule."""
+"""Samples from the installed torch's OpInfo and ModuleInfo tables."""
 
 import contextlib
 import copy
@@ -34,6 +34,7 @@ class Case:
     """The region's."""
     rules: dict = field(default_factory=dict)
     """Those that act in eager, each with its result's dtype."""
+    autocast: bool = True
 
     def converted(self, convert):
         """With `convert` applied to every tensor, a module's too."""
@@ -88,6 +89,24 @@ def cases(device, seed=0, samples=1, most=None):
         return list(itertools.islice(_cases(device, seed, samples), most))
 
 
+def cases_in_16_bits(seed=0):
+    """One sample of every op, in each 16-bit dtype that the CPU takes, with autocast off."""
+    for op, dtype in itertools.product(common_methods_invocations.op_db, (BF16, FP16)):
+        shuffle = random.Random(f"{seed} {op.full_name} {dtype}")
+        torch.manual_seed(seed)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found = list(itertools.islice(_op_samples(op, dtype), _SAMPLES_TRIED))
+        # Factories take no tensor, and any sample will do for them.
+        found = [one for one in found if _has_values(one) and _is_large(one)] or found
+        if found:
+            yield replace(shuffle.choice(found), dtype=dtype, autocast=False)
+
+
+def _is_large(case):
+    return any(torch.is_tensor(one) and one.numel() > 4 for one in tree_leaves(case.args))
+
+
 def _cases(device, seed, samples):
     shuffle = random.Random(seed)
     entries = [
@@ -115,9 +134,9 @@ def _call(op, *args, **kwargs):
     return op(*args, **kwargs)
 
 
-def _op_samples(op):
-    if FP32 in op.supported_dtypes("cpu"):
-        for sample in op.sample_inputs("cpu", FP32):
+def _op_samples(op, dtype=FP32):
+    if dtype in op.supported_dtypes("cpu"):
+        for sample in op.sample_inputs("cpu", dtype):
             args = (sample.input, *sample.args)
             yield Case(op.full_name, op.op, args, sample.kwargs, op.supports_autograd)
 

@@ -9,18 +9,17 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from fxcast.backend import compile_graph
-from fxcast.debug.preview import interpret
-from fxcast.passes.pipeline import Settings
+from fxcast.observer import Observer
 from tests.eager import BF16, FP16, amp, no_weight_cache, relative_error
 from tests.op_database.cases import placed
+from tests.tracing import interpreting
 
 ROUNDINGS = 4
 """A composite op rounds several times in eager, and a fused kernel only once."""
 FP32_ERROR = 1e-4
 
 
-def _preview(module, inputs):
-    return interpret(module, inputs, Settings(is_preview=True), None)
+_preview = interpreting(Observer(), has_device=False)
 
 
 def _strict(module, inputs):
@@ -29,7 +28,7 @@ def _strict(module, inputs):
 
 # No code can be built for a fake GPU, so there each backend stops short of that.
 BACKENDS = {
-    "cpu": {"fxcast": "fxcast", "strict": _strict, "Inductor": "inductor"},
+    "cpu": {"fxcast": "fxcast", "strict": _strict, "Inductor": "inductor", "Dynamo": "eager"},
     "cuda": {"fxcast": _preview, "Inductor": "aot_eager_decomp_partition"},
 }
 
@@ -38,11 +37,7 @@ def failure(case, device, contender):
     """What is wrong with the contender's results, or None."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        try:
-            want = _results(case, device, None)
-        except RuntimeError:  # eager has no gradient for this sample
-            case = replace(case, differentiable=False)
-            want = _results(case, device, None)
+        case, want = _in_eager(case, device)
         try:
             got = _results(case, device, BACKENDS[device][contender])
         except Exception as caught:
@@ -58,9 +53,19 @@ def failure(case, device, contender):
         # The results of an op that computes in fp32 are held to fp32's precision.
         is_narrow = is_rounded or theirs.dtype in (BF16, FP16)
         tolerance = ROUNDINGS * torch.finfo(case.dtype).eps / 2 if is_narrow else FP32_ERROR
-        if device == "cpu" and (problem := _difference(ours, theirs, tolerance)):
+        has_values = device == "cpu" and "empty" not in case.name
+        if has_values and (problem := _difference(ours, theirs, tolerance)):
             return f"result {number} {problem}"
     return None
+
+
+def _in_eager(case, device):
+    """Eager's results, after the case without its gradients if eager has none for it."""
+    try:
+        return case, _results(case, device, None)
+    except RuntimeError:
+        case = replace(case, differentiable=False)
+        return case, _results(case, device, None)
 
 
 def excuse(case, device):
@@ -70,6 +75,37 @@ def excuse(case, device):
     if device == "cpu" and _only_keeps_more_precision(case):
         return "nearer to fp32 than eager, and like eager with strict numerics"
     return None
+
+
+def is_as_accurate_as_eager(case):
+    """Whether each result that differs from eager's is at most twice as far from fp64's.
+
+    Eager may overflow in an intermediate. There, a finite result must be near fp64's.
+    """
+    tolerance = ROUNDINGS * torch.finfo(case.dtype).eps / 2
+
+    def is_accurate(ours, eager, exact):
+        if _kind(ours) != _kind(eager):
+            return False
+        if not _difference(ours, eager, tolerance):
+            return True
+        usual = eager.isfinite()
+        rescued = ours.isfinite() & ~usual
+        errors = [relative_error(one[usual], exact[usual]) for one in (ours, eager)]
+        return (
+            errors[0] <= 2 * errors[1]
+            and exact[rescued].isfinite().all()
+            and relative_error(ours[rescued], exact[rescued]) <= tolerance
+        )
+
+    case, _ = _in_eager(case, "cpu")
+    wide = case.converted(lambda x: x.double() if x.is_floating_point() else x)
+    runs = ((case, "fxcast"), (case, None), (wide, None))
+    try:
+        found = [tree_leaves(_results(one, "cpu", backend)) for one, backend in runs]
+        return all(is_accurate(*trio) for trio in zip(*found, strict=True))
+    except (RuntimeError, ValueError):
+        return False
 
 
 def _only_keeps_more_precision(case):
@@ -89,6 +125,7 @@ def _kind(tensor):
 
 
 def _difference(ours, theirs, tolerance):
+    ours, theirs = ours.to_dense(), theirs.to_dense()
     if ours.is_complex():
         ours, theirs = (torch.view_as_real(one.resolve_conj()) for one in (ours, theirs))
     if not torch.equal(ours.isfinite(), theirs.isfinite()):
@@ -114,8 +151,9 @@ def _results(case, device, backend, autocast=True):
 
         torch.compiler.reset()
         torch.manual_seed(0)
-        with amp(case.dtype, autocast, device), no_weight_cache():
-            function = torch.compile(call, backend=backend, fullgraph=True) if backend else call
+        with amp(case.dtype, autocast and case.autocast, device), no_weight_cache():
+            whole = case.autocast  # the other sweep also has the ops that break a graph
+            function = torch.compile(call, backend=backend, fullgraph=whole) if backend else call
             outputs = [one for one in tree_leaves(function(*flat)) if torch.is_tensor(one)]
     if not (roots := [one for one in outputs if one.requires_grad]):
         return outputs, []

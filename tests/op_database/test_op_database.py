@@ -6,7 +6,7 @@ import torch
 from tests.op_database import compare
 from tests.op_database.cases import Case, cases
 
-LISTED = ("linalg.pinv", "nn.RNNCell", "nn.GRU")
+LISTED = ("nn.RNNCell", "nn.GRU")
 """docs/testing.md says how these differ. Each takes several compilations, in the long run."""
 
 

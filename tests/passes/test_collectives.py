@@ -4,6 +4,7 @@ import torch.distributed._functional_collectives as functional
 from expecttest import assert_expected_inline
 
 from tests.eager import BF16
+from tests.mutants import Mutant
 from tests.tracing import Traced
 
 X = torch.ones(4, 128)
@@ -129,7 +130,7 @@ def test_a_users_overflow_happens_before_encoding(group):
 @pytest.mark.parametrize(
     ("x", "op", "why"),
     [
-        (X, "max", "the op is max, not sum or avg"),
+        (X, "max", "the op is MAX, not SUM or AVG"),
         (X.long(), "sum", "not floating-point"),
         (X[:1], "sum", "not known to reach wire_min_bytes"),
     ],
@@ -145,3 +146,14 @@ def test_what_is_not_compressed_says_why(group, x, op, why):
 def test_nothing_is_lossy_without_a_wire(group):
     traced = Traced(lambda x: functional.all_reduce(x, "sum", group), X)
     assert traced.stage("collectives").graph == traced.stage("input", "joint").graph
+
+
+MUTANTS = [
+    Mutant(
+        "collectives",
+        "an average becomes a sum",
+        "factor_of(_reduce_op(transfer), self.ranks)",
+        "1.0",
+        "tests/passes/test_collectives.py tests/fxcast/distributed/test_compiled.py",
+    ),
+]

@@ -3,6 +3,7 @@ import torch
 from expecttest import assert_expected_inline
 
 from tests.eager import BF16, FP16, FP32, amp
+from tests.mutants import RANDOM, Mutant
 from tests.tracing import Traced
 
 X = torch.ones(2, 2)
@@ -192,3 +193,10 @@ def test_a_dtype_that_autocast_refuses_turns_it_off_as_in_eager():
             return x @ x
 
     assert Traced(refused, X).result.dtype == refused(X).dtype == FP32
+
+
+MUTANTS = [
+    Mutant(
+        "fold", "a disabled region stays on", "dtype is not None, False)", "True, False)", RANDOM
+    ),
+]

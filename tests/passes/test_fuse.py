@@ -3,6 +3,7 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 from tests.eager import BF16, amp, assert_same
+from tests.mutants import RANDOM, Mutant
 from tests.tracing import Traced
 
 
@@ -235,3 +236,15 @@ def test_equal_results_are_computed_once_and_a_kernel_has_few_outputs():
     )
     returned = fused(lambda x: [x.half() for _ in range(6)], x)
     assert [line.count("fp16(in0)") for line in returned.splitlines() if "= run" in line] == [4, 2]
+
+
+MUTANTS = [
+    Mutant(
+        "fuse",
+        "a chain rounds only at its end",
+        "result = Round(result, dtype_of(cast))",
+        "result = result if cast is not root else Round(result, dtype_of(cast))",
+        RANDOM,
+        "chain",
+    ),
+]

@@ -3,6 +3,7 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 from tests.eager import amp, assert_same, leaves
+from tests.mutants import Mutant
 from tests.tracing import Traced
 
 
@@ -70,7 +71,17 @@ return [None, %20, %19]
 
 
 def test_a_group_ends_at_its_budget(monkeypatch):
-    monkeypatch.setattr("fxcast.passes.group.GROUP_BYTES", 2 * 2 * 8)
+    monkeypatch.setattr("fxcast.passes.fusion.group.GROUP_BYTES", 2 * 2 * 8)
     inputs = [torch.randn(8) for _ in range(4)] + [torch.randn(17)]
     graph = Traced(lambda *tensors: [x.half() for x in tensors], *inputs).stage("group").graph
     assert (graph.count("run_group("), graph.count("run(")) == (2, 1)
+
+
+MUTANTS = [
+    Mutant(
+        "group",
+        "results change places",
+        "item.args = (merged, position)",
+        "item.args = (merged, len(calls) - 1 - position)",
+    ),
+]

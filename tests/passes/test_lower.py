@@ -8,10 +8,11 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxcast.passes.fold import fold
-from fxcast.passes.listing import listing
+from fxcast.passes.autocast.fold import fold
+from fxcast.passes.graph.listing import listing
 from tests.eager import BF16, FP16, amp, leaves
-from tests.tracing import Traced
+from tests.mutants import Mutant
+from tests.tracing import Traced, context
 
 
 def test_each_cast_says_why_it_exists():
@@ -96,7 +97,7 @@ def test_cuda_follows_its_own_rules_beside_the_cpus(monkeypatch):
         inputs = torch.empty(2, 2, device="cuda"), torch.empty(2, 2)
         want = [y.dtype for y in two_devices(*inputs)]
         module = torch._dynamo.export(two_devices)(*inputs).graph_module
-        fold(module.graph)
+        fold(module.graph, context())
         lowered = make_fx(module, select_decomp_table())(*inputs)
         assert [y.dtype for y in lowered(*inputs)] == want == [torch.float32, BF16] * 2
     lowered.graph.eliminate_dead_code()
@@ -120,3 +121,13 @@ def test_cuda_follows_its_own_rules_beside_the_cpus(monkeypatch):
 %14: bf16[2, 2] = mm(%13, %12)
 return [%6, %10, %11, %14]""",
     )
+
+
+MUTANTS = [
+    Mutant(
+        "lower",
+        "a user's cast passes for autocast's",
+        "if _is_asked_for(cast):\n        return",
+        "if False:\n        return",
+    ),
+]

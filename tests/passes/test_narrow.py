@@ -5,6 +5,7 @@ import torch.distributed._functional_collectives as functional
 from expecttest import assert_expected_inline
 
 from tests.eager import BF16, amp, leaves
+from tests.mutants import Mutant
 from tests.tracing import Traced
 
 
@@ -137,3 +138,8 @@ def test_a_coalesced_gather_is_joined_again_whichever_way_its_casts_move(group):
 
     listing = Traced(both, torch.ones(1).half(), torch.ones(2)).after("narrow")
     assert listing.count("= all_gather") == 1
+
+
+MUTANTS = [
+    Mutant("narrow", "a cast crosses a sum", "one.name in MOVES and ", ""),
+]

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 from tests.eager import BF16, FP16, amp, assert_same, leaves, outputs_and_gradients
+from tests.mutants import Mutant
 from tests.tracing import Traced
 
 
@@ -57,3 +58,8 @@ def test_training_reads_the_weight_that_it_saved(dtype):
     assert_same(got, want, torch.finfo(dtype).eps / 8)
     for phase in ("forward", "backward"):
         assert "product(" in traces[0].stage("product", phase).graph
+
+
+MUTANTS = [
+    Mutant("product", "the bias is dropped", "if node.target is aten.addmm.default:", "if False:"),
+]

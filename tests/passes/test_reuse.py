@@ -3,6 +3,7 @@ from expecttest import assert_expected_inline
 from torch import nn
 
 from tests.eager import amp
+from tests.mutants import Mutant
 from tests.tracing import Traced
 
 
@@ -49,3 +50,13 @@ def test_an_objection_is_reported():
         stage = Traced(Layer(), torch.ones(2, 2), why_no_reuse="because").stage("reuse")
     assert [(one.what, one.why) for one in stage.decisions] == [("not reused", "because")]
     assert "cached_cast" not in stage.graph
+
+
+MUTANTS = [
+    Mutant(
+        "reuse",
+        "any input counts as a weight",
+        "and compat.is_parameter(weight)",
+        "and weight.op == 'placeholder'",
+    ),
+]

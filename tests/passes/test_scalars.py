@@ -4,11 +4,12 @@ from expecttest import assert_expected_inline
 
 from tests.codegen.oracle import needs_gpu
 from tests.eager import BF16, FP16, assert_matches_eager, fxcast_compile
+from tests.mutants import Mutant
 from tests.tracing import Traced
 
 
 def strict(function, *inputs):
-    return Traced(function, *inputs, is_strict=True).after("scalars")
+    return Traced(function, *inputs, numerics="strict").after("scalars")
 
 
 def test_a_scalar_is_rounded_or_kept_as_eager_has_it():
@@ -66,3 +67,13 @@ def test_the_same_on_a_gpu(home):
 def test_a_loss_scale_that_fp16_cannot_hold_does_not_overflow(numerics):
     x, scale = torch.full((3,), 0.25).half(), torch.tensor(65536.0)
     assert fxcast_compile(torch.mul, numerics=numerics)(x, scale).tolist() == [16384] * 3
+
+
+MUTANTS = [
+    Mutant(
+        "scalars",
+        "the operands' order is ignored",
+        "operands.insert(position,",
+        "operands.insert(1,",
+    ),
+]

@@ -4,6 +4,7 @@ from expecttest import assert_expected_inline
 from torch.utils.checkpoint import checkpoint
 
 from tests.eager import BF16, FP16, amp, assert_same, leaves
+from tests.mutants import RANDOM, Mutant
 from tests.tracing import Traced
 
 
@@ -168,3 +169,21 @@ def test_a_whole_table_is_not_cast_for_a_few_rows():
 
 def test_a_view_that_the_caller_gets_keeps_its_strides():
     assert "#" not in simplified(lambda x: x.float()[:, :2], bf16(3, 4))
+
+
+MUTANTS = [
+    Mutant(
+        "simplify",
+        "a rounding step is skipped",
+        "if not nodes.widens(step):",
+        "if not nodes.is_cast(step):",
+        RANDOM,
+    ),
+    Mutant(
+        "simplify",
+        "casts to different dtypes are shared",
+        "operand(cast), dtype_of(cast), _section",
+        "operand(cast), _section",
+        RANDOM,
+    ),
+]

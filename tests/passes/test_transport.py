@@ -2,6 +2,7 @@ import torch
 import torch.distributed._functional_collectives as functional
 from expecttest import assert_expected_inline
 
+from tests.mutants import Mutant
 from tests.tracing import Traced
 
 E4M3 = torch.float8_e4m3fn
@@ -35,3 +36,8 @@ def test_fp8_is_reduced_in_fp32(group):
 return [%4]
 # reduced in fp32: fp8 is only a storage format""",
     )
+
+
+MUTANTS = [
+    Mutant("transport", "fp8 is summed as bytes", "if transfer.name in MOVES:", "if True:"),
+]

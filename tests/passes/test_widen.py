@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
-from fxcast.passes import compat
-from fxcast.passes.widen import emulated_dtypes
+from fxcast.passes.context import emulated_dtypes
 from tests.eager import BF16, FP16, amp, assert_same, leaves, outputs_and_gradients
+from tests.mutants import Mutant
 from tests.tracing import Traced
 
 
@@ -99,13 +99,15 @@ def test_backward_saves_the_narrow_tensors():
 def test_avx512_without_bf16_counts_as_emulated(monkeypatch):
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
     for has_bf16 in (True, False):
-        monkeypatch.setattr(compat, "_emulates_bf16", lambda has_bf16=has_bf16: not has_bf16)
+        monkeypatch.setattr(
+            "fxcast.passes.context._emulates_bf16", lambda has_bf16=has_bf16: not has_bf16
+        )
         assert (BF16 not in emulated_dtypes()) == has_bf16
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="AVX2 is an x86 instruction set")
 def test_a_cpu_held_to_avx2_emulates_both_dtypes():
-    code = "from fxcast.passes.widen import emulated_dtypes as found; print(found())"
+    code = "from fxcast.passes.context import emulated_dtypes as found; print(found())"
     environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     assert printed.strip() == str((BF16, FP16))
@@ -118,7 +120,12 @@ def test_strict_numerics_keep_attentions_own_rounding():
     def attend(q, k, v):
         return F.scaled_dot_product_attention(q, k, v)
 
-    strict = Traced(attend, q, k, v, emulated=(BF16,), is_strict=True)
+    strict = Traced(attend, q, k, v, emulated=(BF16,), numerics="strict")
     assert torch.equal(strict.result, want)
     assert "not widened: strict numerics" in strict.after("widen")
     assert not torch.equal(Traced(attend, q, k, v, emulated=(BF16,)).result, want)
+
+
+MUTANTS = [
+    Mutant("widen", "an operand is not rounded", "if base.target is compat.CONVERT:", "if False:"),
+]

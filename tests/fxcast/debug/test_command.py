@@ -12,7 +12,7 @@ from expecttest import assert_expected_inline
 
 import fxcast as library
 from fxcast import testing
-from fxcast.debug.folder import read_dump
+from fxcast.debug.record.folder import read_dump
 from tests.eager import amp, fxcast_compile
 from tests.fxcast.debug.command import fxcast, line_of
 
@@ -116,6 +116,7 @@ def test_a_dump_has_every_phase_and_the_generated_code(home):
     assert {stage["phase"] for stage in graph["stages"]} == {
         "dynamo",
         "joint",
+        "partition",
         "forward",
         "backward",
     }
@@ -147,6 +148,16 @@ def test_a_gpus_casts_and_triton_without_one(home):
     assert "linear under cuda bf16" in done.stdout, done.stderr
     assert "@triton.jit" in done.stdout
     assert "graph 0, forward, fuse" in done.stdout
+
+
+def test_a_gpus_preview_follows_the_users_options(tmp_path):
+    (tmp_path / "strict.py").write_text(
+        "import torch\n"
+        "options = {'numerics': 'strict', 'disable': ['simplify']}\n"
+        "torch.compile(lambda x: x.half(), backend='fxcast', options=options)(torch.ones(2))"
+    )
+    done = fxcast(tmp_path, "dump", "--device", "cuda", "--stage", "simplify", "strict.py")
+    assert "# skipped: the option 'disable' names it" in done.stdout
 
 
 def test_the_option_the_variable_and_explain_give_the_same_data(tmp_path, monkeypatch):
@@ -262,6 +273,7 @@ def test_a_new_dump_replaces_only_the_old_one(home, tmp_path):
 
 
 def test_doctor_says_which_kernels_run_and_why_not(tmp_path):
-    assert json.loads(fxcast(tmp_path, "doctor", "--json").stdout)["kernels"]["cpu"]["path"]
-    done = fxcast(tmp_path, "doctor", environment={"CXX": "no-such-compiler"})
+    data = json.loads(fxcast(tmp_path, "doctor", "--quick", "--json").stdout)
+    assert data["kernels"]["cpu"]["path"]
+    done = fxcast(tmp_path, "doctor", "--quick", environment={"CXX": "no-such-compiler"})
     assert "Kernels on cpu: none, because there is no C++ compiler" in done.stdout

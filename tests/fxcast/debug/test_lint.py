@@ -2,7 +2,9 @@ import json
 import re
 from pathlib import Path
 
-from fxcast.debug.lint import RULES
+from fxcast.codegen.formats import FORMATS, is_fp8
+from fxcast.debug.views import lint
+from fxcast.debug.views.lint import RULES
 from tests.fxcast.debug.command import fxcast, line_of, under_torchrun
 
 ROOT = Path(__file__).parents[3]
@@ -65,3 +67,7 @@ def test_every_rule_is_documented():
         r"^\| (FX\d+) \| (\w+) \|", (ROOT / "docs/command.md").read_text(), re.M
     )
     assert documented == [(rule.code, rule.severity) for rule in RULES]
+
+
+def test_the_rules_know_every_fp8_format():
+    assert set(lint._FP8) == {format.name for format in FORMATS if is_fp8(format.dtype)}

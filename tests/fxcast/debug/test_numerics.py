@@ -1,12 +1,13 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
 
 from fxcast.debug import compat
-from fxcast.debug.monitor import Monitor
-from fxcast.debug.training import Training
+from fxcast.debug.run.training import Training
+from fxcast.debug.watch.monitor import Monitor
 from tests.fxcast.debug.command import fxcast, line_of, under_torchrun
 
 PLANTED = Path(__file__).with_name("planted.py")
@@ -102,6 +103,91 @@ def test_overflows_that_fusion_hides_or_adds_are_reported_as_such(tmp_path):
     assert "mean 0.1\n" in done.stderr  # the second run of each graph leaves no trace
 
 
+EFFECTS = """
+import json, torch, torch.distributed as dist
+
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+seen = {"custom op": 0, "saved": 0}
+
+weight = torch.nn.Parameter(torch.zeros(2, 2))
+weight.grad = torch.ones(2, 2)
+torch.compile(torch.optim.Adam([weight], lr=1.0, foreach=True).step)()
+seen["adam"] = round(weight[0, 0].item(), 3)
+
+@torch.compile(fullgraph=True)
+def write(data, listed, out, whole, part):
+    data.data.add_(1)
+    torch._foreach_add_([listed], 1)
+    torch.add(out, 1, out=out)
+    whole.add_(1)
+    return part * torch.rand(2, 2)
+
+tensors = [torch.zeros(2, 2) for _ in range(4)]
+torch.manual_seed(0)
+for _ in range(2):
+    write(*tensors, tensors[-1].T)
+seen["writes"] = [one[0, 0].item() for one in tensors]
+seen["next draw"] = torch.rand(()).item()
+
+@torch.library.custom_op("demo::count", mutates_args=["x"])
+def count(x: torch.Tensor) -> None:
+    seen["custom op"] += 1
+    x.add_(1)
+
+x = torch.zeros(2, 2)
+counting = torch.compile(lambda x: count(x))
+counting(x), counting(x)
+seen["custom op's write"] = x[0, 0].item()
+
+before = dist.group.WORLD._get_sequence_number_for_group()
+torch.compile(lambda x: dist.all_reduce(x), fullgraph=True)(x)
+seen["collectives"] = dist.group.WORLD._get_sequence_number_for_group() - before
+
+def pack(tensor):
+    seen["saved"] += 1
+    return tensor
+
+with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+    torch.compile(lambda x: x.sin())(weight)
+
+region = torch.autocast("cpu")
+
+@torch.compile
+def enter(x):
+    y = x @ x
+    torch.set_grad_enabled(False)
+    region.__enter__()
+    return y
+
+y = enter(weight)
+seen["before the modes"] = [str(y.dtype), y.requires_grad]
+seen["modes"] = [torch.is_grad_enabled(), torch.autocast_increment_nesting() - 1]
+with open("seen.json", "w") as file:
+    json.dump(seen, file)
+"""
+
+
+def test_no_write_or_side_effect_happens_twice(tmp_path):
+    (tmp_path / "effects.py").write_text(EFFECTS)
+    done = fxcast(tmp_path, "numerics", "effects.py", environment={"GLOO_SOCKET_IFNAME": "lo"})
+    assert done.status == 0, done.stderr
+    generator = torch.Generator().manual_seed(0)
+    draws = [torch.rand(shape, generator=generator) for shape in [(2, 2), (2, 2), ()]]
+    assert json.loads((tmp_path / "seen.json").read_text()) == {
+        "adam": -1,
+        "writes": [2, 2, 2, 2],
+        "next draw": draws[-1].item(),
+        "custom op": 2,
+        "custom op's write": 2,
+        "collectives": 1,
+        "saved": 1,
+        "before the modes": ["torch.float32", True],
+        "modes": [False, 1],
+    }
+    reasons = re.findall(r"not run twice, since it calls (\w+)", done.stderr)
+    assert reasons == ["demo", "_c10d_functional"]
+
+
 def test_a_casts_headroom_and_flushed_share():
     monitor, x = Monitor(Training(None)), torch.tensor([6550.4, 1.0, 1e-9, -1e-9, 0.0])
     with compat.OpWatcher(monitor.watch):
@@ -124,7 +210,7 @@ def test_the_masks_of_a_deep_model_do_not_crowd_out_a_fault():
 
 
 def test_memory_does_not_grow_with_steps(monkeypatch):
-    monkeypatch.setattr("fxcast.debug.sites._REMEMBERED_NODES", 50)
+    monkeypatch.setattr("fxcast.debug.watch.sites._REMEMBERED_NODES", 50)
     monitor, weight = Monitor(Training(None)), torch.ones(4, 4, requires_grad=True)
 
     def sizes_after(steps):

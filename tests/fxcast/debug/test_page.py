@@ -8,8 +8,8 @@ import subprocess
 
 import pytest
 
-from fxcast.debug.folder import read_dump
-from fxcast.debug.page import write_page
+from fxcast.debug.record.folder import read_dump
+from fxcast.debug.views.page import write_page
 from tests.fxcast.debug.command import fxcast
 
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
@@ -46,7 +46,9 @@ def shown(page, state=""):
     """The page's markup once its script has run, without its data."""
     flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--disable-sync", "--disable-quic"]
-    flags += [f"--user-data-dir={page.parent / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    flags += [f"--user-data-dir={page.parent / 'profile'}"]
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
     command = [BROWSER, *flags, "--dump-dom", f"{page.as_uri()}#{state}"]
     markup = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     return markup.partition('<script id="data"')[0]

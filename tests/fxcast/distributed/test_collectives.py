@@ -185,6 +185,22 @@ def check_what_is_not_compressed_is_exact_and_counted():
     assert ranks == 1 or 0.02 < figures["sampled_error"] < 0.03
 
 
+def check_complex_tensors_go_whole_and_exact():
+    ranks = dist.get_world_size()
+    inputs = torch.view_as_complex(everyones(ranks, 300, 2).round())
+    x, part, whole = own(inputs), torch.empty_like(inputs[0, 0]), torch.empty_like(inputs[0])
+    fd.reduce_scatter_tensor(part, x.view(-1), **FP8)
+    assert torch.equal(part, own(inputs.sum(0)))
+    fd.all_gather_into_tensor(whole, part, **FP8)
+    assert torch.equal(whole, inputs.sum(0))
+    fd.all_to_all_single(whole, x, **FP8)
+    assert torch.equal(whole, inputs[:, dist.get_rank()])
+    fd.broadcast(whole, 0, **FP8)
+    assert torch.equal(whole, inputs[:, 0])
+    fd.all_reduce(x, **FP8)
+    assert torch.equal(x, inputs.sum(0))
+
+
 def check_subgroups():
     ranks, inputs = dist.get_world_size(), everyones(3000)
     members = sorted({0, ranks - 1})
@@ -215,6 +231,43 @@ def check_async_calls_return_before_the_peers_arrive():
     assert all(work.wait() for work in works)
     assert count.item() == ranks**2
     assert relative_error(tensors, inputs.sum(0)) <= 0.04
+
+
+def held_by(work):
+    return [(one.data_ptr(), one.shape, one.dtype) for one in work.get_future().wait()]
+
+
+def check_a_future_holds_what_torchs_does():
+    ranks = dist.get_world_size()
+    for dtype in (FP32, torch.cfloat):
+        part, (x, out) = torch.ones(2, 3, dtype=dtype), torch.ones(2, 2 * ranks, 3, dtype=dtype)
+        for options in (FP8, {}):
+            for name, args in [
+                ("all_reduce", [x]),
+                ("broadcast", [x, 0]),
+                ("all_gather_into_tensor", [out, part]),
+                ("all_to_all_single", [out, x]),
+            ]:
+                want = held_by(getattr(dist, name)(*args, async_op=True))
+                assert held_by(getattr(fd, name)(*args, async_op=True, **options)) == want, name
+    # gloo has no future for this one, and NCCL's holds the output.
+    out = torch.empty(3, 2).T
+    work = fd.reduce_scatter_tensor(out, torch.ones(2 * ranks, 3), async_op=True, **FP8)
+    assert held_by(work) == [(out.data_ptr(), out.shape, FP32)]
+    assert work.result()[0] is out
+
+
+def check_the_future_of_fp8_tensors_holds_fp8():
+    def start(library, name, dtype):
+        one, *many = codes.view(dtype)
+        if name == "all_gather":
+            return library.all_gather(many, one, async_op=True)
+        return getattr(library, name)(one, None if dist.get_rank() else many, 0, async_op=True)
+
+    codes = torch.zeros(1 + dist.get_world_size(), 8, dtype=torch.uint8)
+    for name in ("all_gather", "gather", "scatter"):
+        want = [(*place, E4M3) for *place, _ in held_by(start(dist, name, torch.uint8))]
+        assert held_by(start(fd, name, E4M3)) == want, name
 
 
 def check_inference_mode_and_parameters():
@@ -259,6 +312,9 @@ def check_bad_arguments():
         fd.all_to_all_single(x.half(), x)
     with pytest.raises(ValueError, match="cannot split 12 rows"):
         fd.all_to_all_single(x, x, [1] * dist.get_world_size())
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="memory of the input is not allocated"):
+        fd.all_reduce(x, **FP8)
 
 
 CHECKS = {name: check for name, check in list(globals().items()) if name.startswith("check_")}

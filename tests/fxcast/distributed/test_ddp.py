@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -263,6 +264,28 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
     run_ranks(2, _load_bad_states)
 
 
+def _copies_leave_the_original_alone():
+    model, handle = compressed()
+    train(model, range(1))
+    for duplicate in (copy.deepcopy, lambda pair: pickle.loads(pickle.dumps(pair))):
+        before, stats = residuals(handle), handle.stats()
+        twin, twins_handle = duplicate((model, handle))
+        assert twins_handle.stats() == stats
+        plain = DDP(copy.deepcopy(model.module))
+        assert torch.equal(gradient_of(twin, batch()), gradient_of(plain, batch()))
+
+        twin, twins_handle = duplicate((model, handle))
+        twin.register_comm_hook(twins_handle, fd.compress_hook)
+        gradient = gradient_of(twin, batch())
+        assert torch.equal(residuals(handle), before)
+        assert handle.stats() == stats
+        assert torch.equal(gradient, gradient_of(model, batch()))
+
+
+def test_a_compressed_model_can_be_copied_and_pickled():
+    run_ranks(2, _copies_leave_the_original_alone)
+
+
 def _compiled_and_by_hand():
     exact = gradient_of(DDP(Net()), batch())
     compiled = fxcast_compile(DDP(Net()))
@@ -279,7 +302,27 @@ def test_a_compiled_model_and_the_public_hook():
         assert calls == 1
 
 
+class Spectral(Net):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.shift = (nn.Parameter(torch.randn(40, dtype=torch.cfloat)) for _ in "ab")
+
+    def forward(self, x):
+        return super().forward((torch.fft.fft(x) * self.gain + self.shift).abs())
+
+
+def _complex_gradients_are_exact_and_counted():
+    plain, model = DDP(Spectral()), DDP(Spectral())
+    handle = fd.compress(model, wire_min_bytes=0)
+    for step in range(2):  # the second has other buckets
+        want, got = (gradient_of(one, batch(step)) for one in (plain, model))
+        assert torch.equal(got[:80], want[:80])
+        assert 0 < relative_error(got[80:].real, want[80:].real) <= 1.5 * ONE_ALL_REDUCE
+    assert handle.stats()["per_rank"]["skipped"] == {"not floating-point": 2}
+
+
 def _skips_and_refusals():
+    _complex_gradients_are_exact_and_counted()
     small = DDP(Net())
     handle = fd.compress(small)
     assert torch.equal(gradient_of(small, batch()), gradient_of(DDP(Net()), batch()))

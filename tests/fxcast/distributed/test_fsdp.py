@@ -34,6 +34,21 @@ def step(model, number=0):
     return y, torch.cat([one.grad.full_tensor().flatten() for one in model.parameters()])
 
 
+def _complex_gradients():
+    """Under HSDP, whose all-reduce sees them as pairs of reals."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
+    x = torch.randn(3, 40, 2, generator=torch.Generator().manual_seed(dist.get_rank()))
+    gradients = []
+    for wire in (None, "e4m3"):
+        torch.manual_seed(0)
+        model = fully_shard(nn.Linear(40, 40, dtype=torch.cfloat), mesh=mesh)
+        if wire:
+            fd.compress(model, wire, error_feedback=True, all_gather=True, wire_min_bytes=0)
+        model(torch.view_as_complex(x)).abs().sum().backward()
+        gradients.append(torch.view_as_real(model.weight.grad.full_tensor()))
+    assert relative_error(gradients[1], gradients[0]) <= 0.04
+
+
 def _compare(sharding, compression):
     plain, model = sharded(**sharding), sharded(**sharding)
     handle = fd.compress(model, wire="e4m3", wire_min_bytes=0, **compression)
@@ -64,8 +79,13 @@ def test_the_all_gather_has_its_own_switch():
         assert stats["bytes_after"] < 0.28 * stats["bytes_before"]
 
 
+def _hsdp():
+    _complex_gradients()
+    return _compare({"mesh_shape": (2, 2)}, {"error_feedback": True})
+
+
 def test_hsdp_compresses_its_all_reduce_and_feedback_removes_the_bias():
-    results = run_ranks(4, _compare, {"mesh_shape": (2, 2)}, {"error_feedback": True})
+    results = run_ranks(4, _hsdp)
     for (_, error, error_of_mean), gradient, stats in results:
         assert error_of_mean <= 0.005 < error <= 0.05
         assert stats["compressed_calls"] == 2 * 2 * 30

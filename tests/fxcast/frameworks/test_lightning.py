@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import lightning
 import pytest
 import torch
@@ -120,6 +123,22 @@ def test_a_resumed_run_has_every_ranks_error_feedback(tmp_path):
             compressing(), precision="bf16-mixed", epochs=2, resume=tmp_path / "first.ckpt"
         )
     assert "training_step" not in vars(model)
+
+
+class Gain(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.ones(2))
+
+    def predict_step(self, batch):
+        return self.gain
+
+
+def test_a_copy_made_during_a_run_steps_on_its_own_weights():
+    model = Gain()
+    FxcastCallback().setup(None, model, "predict")
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert twin.predict_step(None) is twin.gain
 
 
 def test_bad_settings_are_refused_before_training():

@@ -4,8 +4,8 @@ import pytest
 import safetensors.torch
 import torch
 
+from fxcast.codegen.policy import Policy
 from fxcast.distributed.handle import Handle
-from fxcast.distributed.policy import Policy
 from fxcast.frameworks import state_file
 
 NAME = "fxcast-rank1-of-2.safetensors"

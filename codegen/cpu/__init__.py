@@ -1,0 +1,1 @@
+"""The CPU target: SIMD C++, its headers, and the compiler that builds them."""

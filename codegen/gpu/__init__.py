@@ -1,0 +1,1 @@
+"""The GPU target: Triton source, and its launch."""

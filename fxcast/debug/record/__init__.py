@@ -1,0 +1,1 @@
+"""What a compilation leaves behind, in memory and in a dump folder."""

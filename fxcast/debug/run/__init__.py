@@ -1,0 +1,1 @@
+"""Running the user's program, and following its steps and its collectives."""

@@ -1,0 +1,125 @@
+"""Runs a program with fxcast in the place of its backend, and gathers the data of the run."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxcast.backend import compile_graph
+from fxcast.debug import compat
+from fxcast.debug.data import VERSION, Data, sources_of
+from fxcast.debug.record.recording import recording
+from fxcast.debug.record.summary import summarize
+from fxcast.debug.run.preview import preview_on_cuda
+from fxcast.debug.run.program import Program
+from fxcast.debug.run.training import Training
+from fxcast.debug.watch.monitor import Monitor
+from fxcast.debug.watch.shadow import shadowed
+from fxcast.options import parse_options
+from fxcast.passes.graph.origin import is_torch
+
+Backend = Callable[..., Callable[..., Any]]
+
+
+def gather(
+    program: Program,
+    *,
+    steps: int | None = None,
+    watch_values: bool = False,
+    on_cuda: bool = False,
+    progress: Callable[[str], None],
+) -> tuple[Data, int]:
+    """The run, and the program's exit status. This changes torch for the rest of the process."""
+    training = Training(steps)
+    training.install()
+    training.on_step.append(lambda _: _report_step(training.steps + 1, progress))
+    traffic = _watch_traffic()
+    monitor = Monitor(training) if watch_values else None
+    backend: Backend = functools.partial(_preview, progress) if on_cuda else compile_graph
+    if monitor:
+        compat.whole_graphs_under_ddp()
+        backend = functools.partial(shadowed, monitor, progress)
+
+    with recording() as records:
+
+        def fxcast(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+            progress(f"compiling graph {len(records)}")
+            return backend(module, inputs, **options)
+
+        _take_over_compile(fxcast)
+        with compat.OpWatcher(monitor.watch) if monitor else contextlib.nullcontext():
+            status = program.run()
+
+    run: Data = {
+        "version": VERSION,
+        "graphs": [summarize(record) for record in records],
+        # DeepSpeed has a loss scaler of its own.
+        "training": {
+            "steps": training.steps,
+            "scaled": bool(training.scale) or "deepspeed" in sys.modules,
+        },
+        "comms": traffic(),
+    }
+    if monitor:
+        seen = run["numerics"] = monitor.to_dict()
+        run["sources"] = sources_of([one["source"] for one in (*seen["faults"], *seen["casts"])])
+    return run, status
+
+
+def _report_step(number: int, progress: Callable[[str], None]) -> None:
+    if number >= 8 and number.bit_count() == 1:
+        progress(f"{number} steps done")
+
+
+def _watch_traffic() -> Callable[[], list[Data]]:
+    if not torch.distributed.is_available():
+        return list
+    from fxcast.debug.run.traffic import Traffic
+
+    traffic = Traffic()
+    traffic.install()
+    return traffic.rows
+
+
+def _preview(
+    progress: Callable[[str], None],
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Records the graph for a GPU, and runs it in eager where it is."""
+    if not torch.cuda.is_available() and torch.is_grad_enabled():
+        progress("only the forward is shown, since autograd needs a real GPU")
+    chosen = parse_options(mode, options)
+    try:
+        preview_on_cuda(module, inputs, chosen)
+    except (RuntimeError, AssertionError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        progress(f"this graph cannot be traced for a GPU on this machine: {reason}")
+    return module.forward
+
+
+def _take_over_compile(backend: Backend) -> None:
+    original = torch.compile
+
+    @functools.wraps(original)
+    def compile(model: Any = None, **arguments: Any) -> Any:
+        caller = inspect.stack(0)[1].filename
+        # torch compiles for ends of its own, such as `cond` in eager, but also for Module.compile.
+        if is_torch(caller) and not caller.endswith("module.py"):
+            return original(model, **arguments)
+        if model is None:
+            return functools.partial(compile, **arguments)
+        if arguments.get("backend", "inductor") not in ("inductor", "fxcast"):
+            arguments |= {"mode": None, "options": None}  # they are that backend's
+        arguments["backend"] = backend
+        return original(model, **arguments)
+
+    torch.compile = compile

@@ -1,0 +1,1 @@
+"""One view of a run's data for each command. Only `doctor` imports torch."""

@@ -1,0 +1,1 @@
+"""Following the values of a running program, op by op."""

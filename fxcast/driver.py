@@ -1,0 +1,107 @@
+"""Takes one of Dynamo's graphs through every level of passes, for the backend and for previews."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxcast import caching, compat
+from fxcast.module_formats import mark_formats
+from fxcast.observer import Observer
+from fxcast.passes import pipeline
+from fxcast.passes.autocast.fold import keeps_weight_casts, state_after
+from fxcast.passes.autocast.plan import mark_wide_inputs
+from fxcast.passes.autocast.tracing import tracing_like_eager
+from fxcast.passes.context import Context, Machine, Options
+from fxcast.passes.graph.autocast_state import ThreadState, region_depth
+from fxcast.passes.graph.halves import Halves
+from fxcast.passes.graph.nodes import deep_copy
+from fxcast.passes.memory.editor import requests_of
+from fxcast.passes.memory.saving_costs import with_new_sizes
+from fxcast.passes.memory.store import Supplier
+from fxcast.passes.pipeline import Level
+from fxcast.passes.soundness.checks import checking_inductor
+
+LEVELS = {
+    "dynamo": Level.DYNAMO,
+    "joint": Level.JOINT,
+    "partition": Level.PARTITION,
+    "forward": Level.SPLIT,
+    "backward": Level.SPLIT,
+}
+"""The phases of a compilation, in order, and which passes each one runs."""
+
+
+@dataclass(frozen=True)
+class Compilation:
+    context: Context
+    observer: Observer
+
+    def run_phase(self, phase: str, graph: fx.Graph | Halves) -> None:
+        self.observer.start(phase, graph)
+        for name, decisions in pipeline.run(graph, LEVELS[phase], self.context):
+            self.observer.add(phase, name, graph, decisions)
+        self.observer.finish(phase, graph)
+
+    def run_partition(
+        self, split: Callable[..., Any], joint: fx.GraphModule, inputs: Any, **how: Any
+    ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        with with_new_sizes(joint.graph, self.context):
+            forward, backward = split(joint, inputs, **how)
+        self.run_phase("partition", Halves(forward.graph, backward.graph, how["num_fwd_outputs"]))
+        forward.recompile()
+        backward.recompile()
+        return forward, backward
+
+
+Engine = Callable[[fx.GraphModule, Sequence[Any], Compilation], Callable[..., Any]]
+"""Traces a Dynamo graph, hands each later graph to the compilation, and gives what to call."""
+
+
+def compile_with(
+    engine: Engine, module: fx.GraphModule, inputs: Sequence[Any], compilation: Compilation
+) -> Callable[..., Any]:
+    before, after = ThreadState.current(), state_after(module.graph)
+    if plan := compilation.context.options.precision:
+        mark_formats(module, plan)
+        mark_wide_inputs(module.graph, inputs)
+    if compilation.context.options.weights:
+        # Dynamo goes on to read the inputs of its own graph, so it must not get more.
+        module = compat.with_sources_of(module, deep_copy(module))
+    compilation.run_phase("dynamo", module.graph)
+    requests = requests_of(module.graph)
+    added = module.graph.find_nodes(op="placeholder")[len(inputs) :]
+    inputs = [*inputs, *compat.fakes_beside(inputs, [one.meta["example_value"] for one in added])]
+    with (
+        caching.fresh_trace_if_needed(module),
+        tracing_like_eager(),
+        checking_inductor(compilation.observer.add_declined),
+        compat.running_without_autocast(),
+    ):
+        compiled = engine(module, inputs, compilation)
+    if requests:
+        compiled = torch.compiler.disable(Supplier(compiled, requests).__call__)
+    return compiled if after == before else _leaving(after, after.depth - before.depth, compiled)
+
+
+def context_for(graph: fx.Graph, options: Options, machine: Machine) -> Context:
+    """The context of a Dynamo graph that is entered in the thread's current state."""
+    why_no_reuse = None
+    if not keeps_weight_casts(graph) or torch.is_inference_mode_enabled():
+        why_no_reuse = "eager would not keep it either, and so would see a write to the weight"
+    elif compat.uses_cuda_graphs(options.inductor):
+        why_no_reuse = "a CUDA graph owns the memory of its tensors"
+    return Context(options, machine, why_no_reuse)
+
+
+def _leaving(state: ThreadState, deeper: int, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Finish a graph that enters or leaves a region of which the rest lies outside it."""
+
+    def call(*args: Any) -> Any:
+        results = compiled(*args)
+        state.at_depth(region_depth() + deeper).apply()
+        return results
+
+    return torch.compiler.disable(call)  # type: ignore[no-any-return]

@@ -1,0 +1,81 @@
+"""The option "precision": patterns of module names, each with a format, in a mapping or a file."""
+
+import difflib
+import json
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+VERSION = 1
+
+FORMATS = ("fp32", "bf16", "fp16", "e4m3", "int8")
+
+_ALIASES = {
+    **dict.fromkeys(("float32", "float"), "fp32"),
+    **dict.fromkeys(("float16", "half"), "fp16"),
+    **dict.fromkeys(("float8_e4m3fn", "e4m3fn", "fp8"), "e4m3"),
+    "bfloat16": "bf16",
+}
+
+
+def format_named(given: object, where: str, choices: Collection[str] = FORMATS) -> str:
+    """The short name of a format, however it is spelled. `where` says who gave it."""
+    name = str(given).strip().lower().removeprefix("torch.")
+    if _ALIASES.get(name, name) in choices:
+        return _ALIASES.get(name, name)
+    spellings = [*choices, *(alias for alias, short in _ALIASES.items() if short in choices)]
+    close = difflib.get_close_matches(name, spellings, n=1)
+    hint = f" (did you mean {_ALIASES.get(close[0], close[0])!r}?)" if close else ""
+    raise ValueError(
+        f"fxcast: {given!r} is not a valid format for {where}{hint}; "
+        f"choose from {', '.join(map(repr, choices))}"
+    )
+
+
+def read_plan(given: object) -> tuple[tuple[str, str], ...]:
+    place = "'precision'"
+    if isinstance(given, str | os.PathLike):
+        place = f"the plan {os.fspath(given)!r}"
+        given = _load(Path(given).expanduser(), place)
+    elif given is None:
+        return ()
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise ValueError(
+            f"fxcast: {place} must map patterns of module names to formats, "
+            f'as in {{"lm_head": "fp32"}}, but it is {given!r:.80}'
+        )
+    return tuple(
+        (pattern.strip(), format_named(format, f"{pattern!r} in {place}"))
+        for pattern, format in given.items()
+    )
+
+
+def _load(path: Path, place: str) -> object:
+    try:
+        content = json.loads(path.read_bytes(), object_pairs_hook=_latest_last)
+    except OSError as error:
+        raise ValueError(f"fxcast: cannot read {place}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"fxcast: {place} is not valid JSON: {error}") from error
+    # A module may be called "version" too, but its format never begins with a digit.
+    if not (isinstance(content, dict) and str(content.get("version"))[:1].isdigit()):
+        return content
+    if str(content["version"]).removesuffix(".0") != str(VERSION):
+        raise ValueError(
+            f"fxcast: {place} has version {content['version']}, and this release reads "
+            f"version {VERSION}; upgrade fxcast"
+        )
+    if content.keys() != {"version", "precision"}:
+        raise ValueError(
+            f'fxcast: {place} has a "version", so its patterns all belong under "precision"'
+        )
+    return content["precision"]
+
+
+def _latest_last(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """The later of two patterns wins, so one that is repeated takes its later place."""
+    ordered: dict[str, object] = {}
+    for key, entry in pairs:
+        ordered.pop(key, None)
+        ordered[key] = entry
+    return ordered

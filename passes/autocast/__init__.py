@@ -1,0 +1,1 @@
+"""Passes that turn autocast into explicit casts, and keep eager's roundings."""

@@ -1,0 +1,173 @@
+"""Put the codec around collectives, if the option `wire` is set. This is lossy.
+
+Data that only moves is encoded before and decoded after. A reduction never sums in the wire's
+dtype: each rank receives its share from every other, and sums that in fp32.
+
+    y = all_reduce(x)           m = all_to_all(encode(x))
+    ...                 ->      ...
+    y = wait(y)                 y = decode(wait(all_gather(recode_sum(wait(m)))))
+
+The first exchange starts where the collective did and is awaited where it was, so the work between
+them still overlaps it. Encode and decode absorb the casts beside them.
+"""
+
+import functools
+import math
+import operator
+from typing import Any
+
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
+
+from fxcast.codegen import blocks
+from fxcast.codegen.codec import codec_for, share_of
+from fxcast.codegen.policy import Policy, factor_of
+from fxcast.passes import compat
+from fxcast.passes.comms.transfer import REDUCES, Transfer, coalesce, retire, transfers
+from fxcast.passes.context import Context
+from fxcast.passes.decision import Decision, decide
+from fxcast.passes.graph import nodes
+from fxcast.passes.graph.nodes import dtype_of, value
+from fxcast.passes.graph.sizes import Size, elements, shape_of
+from fxcast.passes.runtime import ops, wire_ops
+from fxcast.passes.verdicts import Verdict
+
+
+def compress_collectives(graph: fx.Graph, context: Context) -> list[Decision]:
+    wire = context.options.wire
+    if wire is None:
+        return []
+    policy = Policy(wire, context.options.wire_min_bytes)
+    found = transfers(graph)
+    seen = {transfer.call for transfer in found}
+    decisions = [
+        decide(
+            node,
+            Verdict.DECLINED,
+            "not compressed",
+            "fxcast has no rule for it, or it is not awaited here",
+        )
+        for node in graph.nodes
+        if compat.functional_collective(node.target) not in ("", "wait_tensor") and node not in seen
+    ]
+    rewritten = []
+    for transfer in found:
+        if objection := _objection(transfer, policy):
+            decisions.append(decide(transfer.call, Verdict.DECLINED, "not compressed", objection))
+            continue
+        decisions.append(
+            decide(transfer.call, Verdict.REWRITTEN, "compressed", f"{transfer.name} sends {wire}")
+        )
+        rewrite = _Rewrite(transfer, wire)
+        started = getattr(rewrite, transfer.name)()
+        decisions += rewrite.decisions
+        retire(transfer)
+        rewritten.append((transfer, started))
+    coalesce(rewritten)
+    return decisions
+
+
+def _objection(transfer: Transfer, policy: Policy) -> str | None:
+    """Only facts that are the same on every rank may count here."""
+    data, result = value(transfer.source), value(transfer.wait)
+    if reason := policy.objection(data.dtype, transfer.ranks, _reduce_op(transfer)):
+        return reason
+    assert policy.wire is not None
+    if transfer.name == "all_to_all_single":
+        # Ranks send different numbers of rows, so only the width of a row can decide.
+        width = math.prod(data.shape[1:])
+        is_shorter = guard_or_false(codec_for(policy.wire).row_bytes(width) < width * data.itemsize)
+        return None if is_shorter else "its rows are too short to gain"
+    size = (result if transfer.name == "all_gather_into_tensor" else data).numel()
+    # A guard, so that a rank that compiles for any size decides as one that knows the size.
+    is_small = guard_or_true(policy.is_too_small(size * data.itemsize))
+    return "not known to reach wire_min_bytes" if is_small else None
+
+
+def _reduce_op(transfer: Transfer) -> object:
+    return transfer.arguments[0] if transfer.name in REDUCES else "sum"
+
+
+class _Rewrite:
+    """One method for each collective. Each gives the first collective that it adds."""
+
+    def __init__(self, transfer: Transfer, wire: str) -> None:
+        self.transfer, self.wire = transfer, wire
+        self.ranks, self.group = transfer.ranks, transfer.arguments[-1]
+        self.decisions: list[Decision] = []
+        self.source = transfer.source
+        # An overflow that the user asked for must still happen.
+        is_optional = self.source.target is compat.CONVERT and nodes.is_cast(self.source)
+        if is_optional and dtype_of(nodes.operand(self.source)) in blocks.VALUE_DTYPES:
+            self.decisions.append(decide(self.source, Verdict.FUSED, "fused", "into encode"))
+            self.source = nodes.operand(self.source)
+        self.shape = shape_of(self.source, transfer.call)
+        self.factor = factor_of(_reduce_op(transfer), self.ranks)
+
+    def all_gather_into_tensor(self) -> fx.Node:
+        first = self._elements(self.shape[:1]) * self.ranks
+        return self._move(1, self._elements(self.shape), [first, *self.shape[1:]])
+
+    def broadcast(self) -> fx.Node:
+        return self._move(1, self._elements(self.shape), self.shape)
+
+    def all_to_all_single(self) -> fx.Node:
+        counts = (Size(count, self.transfer.call) for count in self.transfer.arguments[0])
+        received, (rows, *row) = functools.reduce(operator.add, counts), self.shape
+        return self._move(rows.argument, self._elements(row), [received, *row])
+
+    def reduce_scatter_tensor(self) -> fx.Node:
+        shape = [self.shape[0] // self.ranks, *self.shape[1:]]
+        length = self._elements(shape)
+        started = self._scatter(length)
+        self._decode(wire_ops.DECODE_SUM, self.transfer.finish(started), length, shape, self.factor)
+        return started
+
+    def all_reduce(self) -> fx.Node:
+        transfer, share = self.transfer, share_of(self._elements(self.shape), self.ranks)
+        started = self._scatter(share)
+        summands = transfer.finish(started)
+        own = nodes.insert(
+            transfer.wait, wire_ops.RECODE_SUM, summands, self.wire, share.argument, self.factor
+        )
+        gather = transfer.start(
+            "all_gather_into_tensor", own, self.ranks, self.group, before=transfer.wait
+        )
+        self._decode(wire_ops.DECODE, transfer.finish(gather), share, self.shape)
+        return started
+
+    def _move(self, rows: Any, length: Size, shape: list[Size]) -> fx.Node:
+        transfer = self.transfer
+        started = transfer.start(transfer.name, self._encode(rows, length), *transfer.arguments)
+        self._decode(wire_ops.DECODE, transfer.finish(started), length, shape)
+        return started
+
+    def _scatter(self, length: Size) -> fx.Node:
+        one_each = [1] * self.ranks
+        message = self._encode(self.ranks, length)
+        return self.transfer.start("all_to_all_single", message, one_each, one_each, self.group)
+
+    def _encode(self, rows: Any, length: Size) -> fx.Node:
+        arguments = self.source, self.wire, rows, length.argument
+        return nodes.insert(self.transfer.call, wire_ops.ENCODE, *arguments)
+
+    def _decode(
+        self, op: Any, message: fx.Node, length: Size, shape: list[Size], *more: Any
+    ) -> None:
+        result = wait = self.transfer.wait
+        reader = next(iter(wait.users)) if len(wait.users) == 1 else None
+        if (
+            reader
+            and reader.target in (compat.CONVERT, ops.ROUND)
+            and dtype_of(reader) in blocks.VALUE_DTYPES
+        ):
+            self.decisions.append(decide(reader, Verdict.FUSED, "fused", "into decode"))
+            result = reader
+        sizes = length.argument, [size.argument for size in shape]
+        decoded = nodes.insert(wait, op, message, self.wire, *sizes, dtype_of(result), *more)
+        result.replace_all_uses_with(decoded)
+        if result is not wait:
+            wait.graph.erase_node(result)
+
+    def _elements(self, shape: list[Size]) -> Size:
+        return elements(shape, self.transfer.call)

@@ -1,0 +1,1 @@
+"""Reading and editing graphs. Nothing here is a pass."""

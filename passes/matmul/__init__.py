@@ -1,0 +1,1 @@
+"""Passes that choose how a matrix product runs."""

@@ -1,0 +1,1 @@
+"""Passes that choose which tensors are kept, and for how long."""

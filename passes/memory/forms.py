@@ -1,0 +1,122 @@
+"""The forms in which a weight is kept between calls, each with the way to make it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxcast.codegen.cpu import kept as cpu_kept
+from fxcast.codegen.formats import dtype_name
+from fxcast.codegen.gpu.kept import MULTIPLES
+from fxcast.codegen.scaling import Scaling, encode_rows
+from fxcast.passes import compat
+
+Parts = Sequence[Tensor | None]
+
+
+class Form(Protocol):
+    """A frozen record. Two that are equal make copies that can stand in for each other."""
+
+    def make(self, parts: Parts) -> list[Tensor]:
+        """New tensors, which share no memory with the parts."""
+
+    def __hash__(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class PlainCopy:
+    dtype: torch.dtype
+
+    def make(self, parts: Parts) -> list[Tensor]:
+        return [part.to(self.dtype, copy=True) for part in parts if part is not None]
+
+    def __str__(self) -> str:
+        return dtype_name(self.dtype)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Weights side by side, with a row for each output. The parts are each one's matrix and bias.
+
+    It makes the weight, its scales if it has 8 bits, and the bias if there is any.
+    """
+
+    dtype: torch.dtype
+    """That of the product."""
+    scaling: Scaling | None
+    is_packed: bool
+    """Whether it is laid out for our CPU kernels."""
+
+    def make(self, parts: Parts) -> list[Tensor]:
+        matrices = [one for one in parts[::2] if one is not None]
+        joined = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
+        if self.scaling:
+            weight, *rest = encode_rows(joined, self.scaling)
+        else:
+            weight, rest = joined.to(self.dtype, copy=True).contiguous(), []
+        if self.is_packed:
+            weight = cpu_kept.lay_out(weight)
+        elif self.scaling:
+            rows, depth = (-size % unit for size, unit in zip(weight.shape, MULTIPLES, strict=True))
+            weight = F.pad(weight.contiguous().view(torch.uint8), (0, depth, 0, rows)).view(
+                weight.dtype
+            )
+            rest = [F.pad(rest[0], (0, rows))]
+        if any(bias is not None for bias in parts[1::2]):
+            pairs = zip(matrices, parts[1::2], strict=True)
+            biases = [one.new_zeros(len(one)) if bias is None else bias for one, bias in pairs]
+            bias = torch.cat([one.to(self.dtype) for one in biases])
+            rest.append(bias.float() if self.is_packed or self.scaling else bias)
+        return [weight, *rest]
+
+    def __str__(self) -> str:
+        return dtype_name(self.scaling.dtype if self.scaling else self.dtype)
+
+
+@dataclass(frozen=True)
+class Filters:
+    """A convolution's weight and bias. With `eps`, a batch norm's four tensors are folded in."""
+
+    dtype: torch.dtype
+    eps: float | None
+    packing: "OneDNNLayout | None"
+
+    def make(self, parts: Parts) -> list[Tensor]:
+        weight, bias, *norm = parts
+        assert weight is not None
+        if self.eps is not None:
+            mean, variance, gain, shift = norm
+            assert mean is not None
+            assert variance is not None
+            factor = (variance.float() + self.eps).rsqrt() * (1 if gain is None else gain)
+            weight = weight * factor[:, None, None, None]
+            bias = ((0 if bias is None else bias) - mean.float()) * factor
+            bias = bias if shift is None else bias + shift
+        elif bias is not None:
+            bias = bias.to(self.dtype)
+        weight = weight.to(self.dtype, copy=True, memory_format=torch.channels_last)
+        if self.packing:
+            weight = compat.packed_filters(weight.to(self.packing.dtype), *self.packing.arguments)
+        kept_as = torch.float32 if self.packing else self.dtype
+        return [weight] if bias is None else [weight, bias.to(kept_as, copy=True)]
+
+    def __str__(self) -> str:
+        return dtype_name(self.dtype)
+
+
+@dataclass(frozen=True)
+class OneDNNLayout:
+    """What oneDNN chooses a layout of filters by."""
+
+    dtype: torch.dtype
+    geometry: tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], int]
+    """The padding, the stride, the dilation and the groups."""
+    input_shape: tuple[int, ...] = field(compare=False)
+    """Only a hint: filters that were packed for one size serve all."""
+
+    @property
+    def arguments(self) -> tuple[object, ...]:
+        return *self.geometry, self.input_shape

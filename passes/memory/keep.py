@@ -1,0 +1,107 @@
+"""In inference, read each weight from a copy that is kept between calls.
+
+The copy is cast, laid out for the device's fastest product, and with "int8" or "e4m3" quantized. It
+is a further input of the graph, which `store` supplies. Products that share their rows become one:
+
+    q = linear(x, wq)                   qk = kept_product(x.to(bf16), kept)
+    k = linear(x, wk)       ->          q, k = qk[..., :n], qk[..., n:]
+
+The pass works on Dynamo's graph, so that the new inputs are part of every cache's key.
+"""
+
+from collections import defaultdict
+
+import torch
+from torch import fx
+
+from fxcast.codegen.formats import dtype_name
+from fxcast.codegen.scaling import CODES
+from fxcast.passes import compat
+from fxcast.passes.autocast.fold import states
+from fxcast.passes.context import Context
+from fxcast.passes.decision import Decision
+from fxcast.passes.graph.autocast_state import ThreadState
+from fxcast.passes.graph.nodes import example, tensors_of
+from fxcast.passes.graph.origin import origin_of
+from fxcast.passes.matmul.choose import vocabulary_heads
+from fxcast.passes.memory.editor import Editor
+from fxcast.passes.memory.filters import convolution_of, keep_filters
+from fxcast.passes.memory.forms import PlainCopy
+from fxcast.passes.memory.linear import Choice, Linear, choose_form, keep_matrix, linear_of
+from fxcast.passes.memory.only_cast import only_cast
+from fxcast.passes.memory.weights import Weights
+from fxcast.passes.verdicts import Verdict
+
+
+def keep(graph: fx.Graph, context: Context) -> list[Decision]:
+    if not context.options.weights:
+        return []
+    if _trains(graph):
+        return [Decision(Verdict.DECLINED, "weights not kept", "this graph trains")]
+    editor, heads = Editor(graph), vocabulary_heads(graph)
+    weights = editor.weights
+    groups: dict[tuple[Choice, object], list[Linear]] = defaultdict(list)
+    for call, state in [pair for pair in states(graph) if _applies_a_weight(pair[0], weights)]:
+        dtype = _narrow_dtype(call)
+        if compat.only_runs_subgraphs(call):
+            editor.decline(call, "it is read inside a subgraph, such as a checkpoint's")
+        elif dtype is None:
+            continue
+        elif why := _objection(call, dtype, weights):
+            editor.decline(call, why)
+        elif linear := linear_of(call, weights):
+            choice = choose_form(linear, call in heads, context)
+            groups[choice, _what_to_share(linear, weights)].append(linear)
+        elif convolution := convolution_of(call, weights):
+            keep_filters(editor, call, convolution, context)
+        else:
+            _keep_casts(editor, call, state, dtype, context)
+    for (choice, _), group in groups.items():
+        keep_matrix(editor, group, choice)
+    return editor.finish()
+
+
+def _trains(graph: fx.Graph) -> bool:
+    calls = (node for node in graph.nodes if node.op != "placeholder")
+    return any(one.grad_fn for node in calls for one in tensors_of(node))
+
+
+def _applies_a_weight(call: fx.Node, weights: Weights) -> bool:
+    matrices = (one for one in weights.parameters_of(call) if example(one).dim() > 1)
+    return call not in weights.found and any(matrices)
+
+
+def _narrow_dtype(call: fx.Node) -> torch.dtype | None:
+    dtypes = [one.dtype for one in tensors_of(call) if one.is_floating_point()]
+    return next((one for one in dtypes if one.itemsize == 2), None)
+
+
+def _objection(call: fx.Node, dtype: torch.dtype, weights: Weights) -> str | None:
+    format = origin_of(call).format
+    if format and format not in (*CODES, dtype_name(dtype)):
+        return f"'precision' says {format}"
+    if not all(compat.is_plain(one) for node in call.all_input_nodes for one in tensors_of(node)):
+        return "an operand is sparse, or a subclass of Tensor such as DTensor"
+    return next(filter(None, map(weights.objection, weights.parameters_of(call))), None)
+
+
+def _what_to_share(linear: Linear, weights: Weights) -> object:
+    """Products become one only within one module: an adapter's comes and goes."""
+    if weights.is_written(example(linear.rows)):
+        return linear.call
+    return linear.rows, origin_of(linear.call).module.rpartition(".")[0]
+
+
+def _keep_casts(
+    editor: Editor, call: fx.Node, state: ThreadState, dtype: torch.dtype, context: Context
+) -> None:
+    """Any other call gets plain copies of the weights that it reads only as cast."""
+    weights, cast_by_the_call = editor.weights, only_cast(call, state, dtype)
+    for node in weights.parameters_of(call):
+        is_cast = node in cast_by_the_call or example(node).dtype == dtype
+        if is_cast and weights.stored(weights.found[node]).dtype != dtype:
+            why = "cast once"
+            if context.options.weights in CODES and example(node).dim() > 1:
+                why += "; only linear, addmm and @ read 8-bit weights"
+            (copy,) = editor.request(call, PlainCopy(dtype), (weights.found[node],), why)
+            call.replace_input_with(node, copy)

@@ -1,0 +1,119 @@
+"""Finds the weights of a Dynamo graph: its parameters, and their views and casts."""
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxcast.passes import compat
+from fxcast.passes.graph.nodes import example, tensors_of
+from fxcast.passes.graph.origin import call_name
+
+_CONVERSIONS = ("to", "type", "type_as", "half", "bfloat16", "float", "contiguous")
+
+
+@dataclass(frozen=True)
+class Step:
+    """A call whose first argument is the value so far."""
+
+    target: Any
+    """A function, or the name of a method."""
+    args: tuple[Any, ...] = field(default=(), compare=False)
+    kwargs: dict[str, Any] = field(default_factory=dict, compare=False)
+    spelling: str = field(init=False)
+    """Stands for the arguments, of which lists and slices have no hash."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "spelling", repr((self.args, self.kwargs)))
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(self.target, str):
+            return getattr(value, self.target)(*self.args, **self.kwargs)
+        return self.target(value, *self.args, **self.kwargs)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A value that follows from one input of the graph alone."""
+
+    position: int
+    steps: tuple[Step, ...] = ()
+
+    def then(self, step: Step) -> "Weight":
+        return Weight(self.position, (*self.steps, step))
+
+    def of(self, source: Tensor) -> Tensor:
+        for step in self.steps:
+            source = step(source)
+        return source
+
+
+class Weights:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.inputs = graph.find_nodes(op="placeholder")
+        self.found: dict[fx.Node, Weight] = {}
+        tensors = [one for node in graph.nodes for one in tensors_of(node) if compat.is_plain(one)]
+        self._written = {id(one.untyped_storage()) for one in tensors if compat.version(one)}
+        for position, node in enumerate(self.inputs):
+            if isinstance(example(node), nn.Parameter) or compat.is_static_input(node):
+                self.found[node] = Weight(position)
+        for node in graph.nodes:
+            first = node.args[0] if node.op.startswith("call_") and node.args else None
+            if isinstance(first, fx.Node) and first in self.found and (step := _step(node, first)):
+                self.found[node] = self.found[first].then(step)
+
+    def stored(self, weight: Weight) -> Tensor:
+        source: Tensor = example(self.inputs[weight.position])
+        return source
+
+    def parameters_of(self, call: fx.Node) -> list[fx.Node]:
+        return list(filter(self.is_parameter, call.all_input_nodes))
+
+    def is_parameter(self, node: fx.Node) -> bool:
+        """Buffers are found too, but most are state that changes, such as a cache of keys."""
+        is_found = node in self.found and isinstance(example(node), Tensor)
+        return is_found and isinstance(self.stored(self.found[node]), nn.Parameter)
+
+    def objection(self, node: fx.Node) -> str | None:
+        """Why no copy of a weight may be kept."""
+        source = self.stored(self.found[node])
+        if not compat.is_plain(source):
+            return "it is sparse, or a subclass of Tensor such as DTensor"
+        if not all(isinstance(size, int) and size for size in source.shape):
+            return "it is empty, or its size is dynamic"
+        while node in self.found:
+            if any(map(self.is_written, tensors_of(node))):
+                return "the graph writes to it"
+            node = node.args[0] if node.args else None  # type: ignore[assignment]
+        return None
+
+    def is_written(self, tensor: Tensor) -> bool:
+        return id(tensor.untyped_storage()) in self._written
+
+
+def _step(node: fx.Node, first: fx.Node) -> Step | None:
+    results, operands = tensors_of(node), tensors_of(first)
+    is_torchs = compat.is_torchs_own_call(node) or node.target is getattr
+    if not (results and operands and is_torchs and all(map(compat.is_plain, results))):
+        return None
+    if call_name(node) in _CONVERSIONS and results[0].device == operands[0].device:
+        return Step(_converted, (results[0].dtype, results[0].stride()))
+    is_view = node.target is operator.getitem and not isinstance(example(first), Tensor)
+    is_view = is_view or all(compat.share_memory(one, operands[0]) for one in results)
+    if is_view and _arguments(node) == [first]:
+        return Step(node.target, node.args[1:], dict(node.kwargs))
+    return None
+
+
+def _converted(tensor: Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> Tensor:
+    if tensor.stride() == strides:
+        return tensor.to(dtype)
+    return tensor.new_empty_strided(tensor.shape, strides, dtype=dtype).copy_(tensor)
+
+
+def _arguments(node: fx.Node) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), found.append)
+    return found

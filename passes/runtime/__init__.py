@@ -1,0 +1,1 @@
+"""What compiled graphs call while they run: our ops, and the casts that are kept."""

@@ -1,0 +1,155 @@
+"""The ops that passes put into graphs. A kernel is passed as text, so cached graphs can name it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxcast.codegen import launch
+from fxcast.codegen.cpu import gemm
+from fxcast.codegen.ir import cast_kernel, parse
+from fxcast.codegen.proofs import Proofs
+from fxcast.passes import compat
+from fxcast.passes.runtime.weight_cache import slot_for
+
+_LIBRARY = torch.library.Library("fxcast", "FRAGMENT")
+
+
+def define(
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    layout: torch.Tag = torch.Tag.flexible_layout,
+) -> compat.OpOverload:
+    """Register `fxcast::schema`. `torch.library.custom_op` would add microseconds to each call."""
+    name = _LIBRARY.define(schema, tags=(layout,))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fxcast::{name}", fake, lib=_LIBRARY)
+    op: compat.OpOverload = getattr(torch.ops.fxcast, name).default
+    return op
+
+
+def _empty_outputs(
+    kernel: str, inputs: list[Tensor], layout: torch.memory_format | None = None
+) -> list[Tensor]:
+    layout = layout or torch.preserve_format
+    dtypes = [output.dtype for output in parse(kernel).outputs]
+    return [torch.empty_like(inputs[0], dtype=dtype, memory_format=layout) for dtype in dtypes]
+
+
+def _run(
+    kernel: str, inputs: list[Tensor], layout: torch.memory_format | None = None
+) -> list[Tensor]:
+    outputs = None if layout is None else _empty_outputs(kernel, inputs, layout)
+    return launch.run(parse(kernel), inputs, outputs)
+
+
+def _empty_group(
+    kernel: str, tensors: list[Tensor], layout: torch.memory_format | None = None
+) -> list[Tensor]:
+    return [_empty_outputs(kernel, [tensor], layout)[0] for tensor in tensors]
+
+
+def _run_reusing(
+    kernel: str, weights: list[Tensor], layout: torch.memory_format | None = None
+) -> list[Tensor]:
+    def compute(tensors: list[Tensor]) -> list[Tensor]:
+        if layout is None and len(tensors) > 1:
+            return launch.run_group(parse(kernel), tensors)
+        return [_run(kernel, [tensor], layout)[0] for tensor in tensors]
+
+    slots = [slot_for(weight, (kernel, layout)) for weight in weights]
+    results = [slot.cast if slot else None for slot in slots]
+    missing = [position for position, result in enumerate(results) if result is None]
+    for position, cast in zip(missing, compute([weights[at] for at in missing]), strict=True):
+        results[position] = cast
+        if slot := slots[position]:
+            slot.cast = cast
+    return [result for result in results if result is not None]
+
+
+def _product(
+    rows: Tensor, weight: Tensor, transposed: bool, dtype: torch.dtype, reuse: bool
+) -> Tensor:
+    # A kept copy halves the bytes to read, which counts only where reading takes the time.
+    if reuse and rows.shape[0] <= gemm.FEW_ROWS and (slot := slot_for(weight, dtype)):
+        if slot.cast is None:
+            (slot.cast,) = launch.run(cast_kernel(weight.dtype, dtype), [weight])
+        return gemm.multiply_unchecked(rows, slot.cast.t() if transposed else slot.cast, dtype)
+    return gemm.multiply(rows, weight.t() if transposed else weight, dtype)
+
+
+def _lower_rounding(source: Any, dtype: torch.dtype) -> Any:
+    """Inductor holds 16-bit values in fp32 variables, and its plain cast only relabels them."""
+
+    def round_value(value: Any) -> Any:
+        stored = compat.kernel_ops.to_dtype(value, dtype, use_compute_types=False)
+        return compat.kernel_ops.to_dtype(stored, torch.float32, src_dtype=dtype)
+
+    return compat.lower_pointwise(round_value, source, dtype)
+
+
+def _lower_as_read_only(op: compat.OpOverload) -> None:
+    """Keep Inductor from recycling the memory of the tensors that `op` returns.
+
+    They pass for views of its inputs, which it frees after their last use. It would hold anything
+    in its `never_reuse_buffers` until the graph ends.
+    """
+    call = compat.lower_as_call(op)
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        results = call(*args, **kwargs)
+        compat.declare_aliases_of_inputs(results[0])
+        return results
+
+    compat.register_lowering(op, lower)
+
+
+def _define_rounding(name: str) -> compat.OpOverload:
+    op = define(
+        f"{name}(Tensor x, ScalarType dtype) -> Tensor",
+        lambda x, dtype: x.to(dtype, copy=True),
+        lambda x, dtype: torch.empty_like(x, dtype=dtype),
+    )
+    compat.register_lowering(op, _lower_rounding)
+    return op
+
+
+ROUND = _define_rounding("round_to")
+"""A cast that Inductor fuses but cannot skip."""
+
+CACHED_CAST = _define_rounding("cached_cast")
+"""The same, for a cast that eager autocast would keep in its weight cache."""
+
+RUN = define(
+    "run(str kernel, Tensor[] inputs, MemoryFormat? layout=None) -> Tensor[]", _run, _empty_outputs
+)
+
+RUN_PROVEN = define(
+    "run_proven(str kernel, Tensor[] inputs, int multiple, bool fits_32_bits) -> Tensor[]",
+    lambda kernel, inputs, *proofs: launch.run_proven(parse(kernel), Proofs(*proofs), inputs),
+    lambda kernel, inputs, *proofs: _empty_outputs(kernel, inputs, torch.contiguous_format),
+    torch.Tag.needs_contiguous_strides,
+)
+"""As RUN, for symbolic sizes of which `Proofs` hold."""
+
+RUN_GROUP = define(
+    "run_group(str kernel, Tensor[] tensors) -> Tensor[]",
+    lambda kernel, tensors: launch.run_group(parse(kernel), tensors),
+    _empty_group,
+)
+
+RUN_REUSING = define(
+    "run_reusing(str kernel, Tensor[] weights, MemoryFormat? layout=None) -> Tensor[]",
+    _run_reusing,
+    _empty_group,
+)
+"""As RUN_GROUP, but the results may be kept for later calls, and must not be written to."""
+_lower_as_read_only(RUN_REUSING)
+
+PRODUCT = define(
+    "product(Tensor rows, Tensor weight, bool transposed, ScalarType dtype, bool reuse) -> Tensor",
+    _product,
+    lambda rows, weight, flip, *_: rows.new_empty(rows.shape[0], weight.shape[0 if flip else 1]),
+)

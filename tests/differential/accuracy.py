@@ -1,0 +1,95 @@
+"""Judges a compiled formula, and eager, against the formula's twin in fp64."""
+
+import contextlib
+import math
+import traceback
+
+import torch
+
+from tests.eager import amp, no_weight_cache, outputs_and_gradients
+
+MOST_ERROR = 2
+"""As a multiple of eager's."""
+
+FP32_NOISE = 2**-20
+"""Eager can be exact by luck. Another order of an fp32 sum, or another `exp`, costs this much."""
+
+# One element on the other side of a threshold can outweigh all roundings, for eager as for us. So a
+# few inputs can clear a program, but it takes many to convict it.
+FEW_INPUTS, MANY_INPUTS = 3, 64
+
+
+@contextlib.contextmanager
+def _region(formula):
+    ambient = amp(formula.ambient) if formula.ambient else contextlib.nullcontext()
+    with ambient, torch.set_grad_enabled(formula.trains):
+        yield
+
+
+def results(function, formula, seed, exact=False):
+    inputs = formula.inputs(seed, exact)
+    found = outputs_and_gradients(function, inputs, lambda: _region(formula))
+    # AOTAutograd gives zeros to an input that eager gives no gradient.
+    missing = iter(inputs[:4])
+    outputs, gradients = (found[:-4], found[-4:]) if formula.trains else (found, [])
+    return outputs + [
+        torch.zeros_like(like) if one is None else one
+        for one, like in zip(gradients, missing, strict=False)
+    ]
+
+
+def is_accepted(formula):
+    """Eager refuses some, such as one 16-bit dtype concatenated in a region of the other."""
+    try:
+        with no_weight_cache():
+            results(formula.define(), formula, 0)
+    except RuntimeError:
+        return False
+    with no_weight_cache(), _region(formula):
+        variables = formula.define(returning="locals()")(*formula.inputs(0))
+    return formula.has_true_marks({name: one.dtype for name, one in variables.items()})
+
+
+def _squared_errors(compiled, formula, seed):
+    """For each result: our squared error, eager's, and the exact result's squared norm."""
+    with no_weight_cache():
+        eager = results(formula.define(), formula, seed)
+        exact = results(formula.define(exact=True), formula, seed, exact=True)
+    rows = []
+    for number, trio in enumerate(zip(results(compiled, formula, seed), eager, exact, strict=True)):
+        kinds = [(one.dtype, one.shape) for one in trio[:2]]
+        assert kinds[0] == kinds[1], f"result {number} is {kinds[0]}, and eager's is {kinds[1]}"
+        ours, theirs, right = (one.detach().double() for one in trio)
+        assert ours[theirs.isfinite()].isfinite().all(), f"result {number} is not finite"
+        overflows = theirs.isinf() & right.isinf()
+        assert not ours[overflows].isfinite().any(), f"result {number} does not overflow"
+        finite = theirs.isfinite() & right.isfinite()
+        rows.append([one[finite].square().sum() for one in (ours - right, theirs - right, right)])
+    return torch.tensor(rows)
+
+
+def _excess(compiled, formula, inputs):
+    """What is too far from fp64, both over all inputs and without each side's worst eighth.
+
+    The second alone would convict by chance where about one input in eight crosses a threshold.
+    """
+    errors = torch.stack([_squared_errors(compiled, formula, seed) for seed in range(inputs)])
+    typical = errors.sort(dim=0).values[: math.ceil(inputs * 7 / 8)]
+    totals = torch.stack([errors.sum(dim=0), typical.sum(dim=0)], dim=1).sqrt()
+    for number, both in enumerate(totals.tolist()):
+        if all(ours > MOST_ERROR * theirs + FP32_NOISE * norm for ours, theirs, norm in both):
+            ours, theirs, norm = both[0]
+            errors = f"{ours / (norm or 1):.1e}, and eager's {theirs / (norm or 1):.1e}"
+            return f"result {number} has an error of {errors}"
+    return None
+
+
+def mismatch(formula, backend="fxcast"):
+    """What is wrong with `formula` compiled, or None."""
+    torch.compiler.reset()
+    options = {"numerics": formula.numerics} if backend == "fxcast" else None
+    compiled = torch.compile(formula.define(), backend=backend, fullgraph=True, options=options)
+    try:
+        return _excess(compiled, formula, FEW_INPUTS) and _excess(compiled, formula, MANY_INPUTS)
+    except Exception as error:
+        return "".join(traceback.format_exception_only(error))

@@ -1,0 +1,79 @@
+"""Random networks with 8-bit products equal their recipe in plain torch.
+
+A code magnifies the last bit of a sum. So the reference of each layer reads the compiled network's
+own values, and gradients flow through one layer.
+
+FXCAST_NETWORKS=N runs N through the passes. FXCAST_SEED chooses others.
+"""
+
+import functools
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fxcast.passes.matmul.hardware import AMX_CPU, PLAIN_CPU
+from tests import recipes
+from tests.eager import BF16, FP16, FP32, amp, assert_same, outputs_and_gradients
+from tests.tracing import UNPACKED, GraphRecord, interpreting
+
+pytestmark = pytest.mark.filterwarnings("ignore:fxcast. torch has no")
+
+COUNT = int(os.environ.get("FXCAST_NETWORKS", 12))
+SEED = int(os.environ.get("FXCAST_SEED", 0))
+
+WIDTHS = (2, 7, 16, 48, 130, 257)
+PRODUCTS = (
+    F.linear,
+    lambda x, w: x @ w.T,
+    lambda x, w: torch.einsum("btk,nk->btn", x, w),
+    lambda x, w: (w @ x.flatten(0, 1).T).T.unflatten(0, x.shape[:2]),
+    lambda x, w: checkpoint(F.linear, x, w, use_reentrant=False),
+)
+AFTER = (lambda x: x, lambda x: x.flip(-1), lambda x: x[:, 1:], lambda x: x.float() * 3)
+BEFORE = (*AFTER, torch.relu, torch.tanh, lambda x: x * (x > 0.25))
+
+
+def network(draw):
+    """A function of the inputs and of the products to use, those products, and the inputs."""
+    dtype = draw.choice((BF16, FP16))
+    widths = [draw.choice(WIDTHS)]
+    x = torch.randn(draw.choice((1, 3)), draw.choice((9, 50)), widths[0])
+    steps, weights = [], []
+    for _ in range(draw.randint(1, 4)):
+        source = draw.randrange(len(widths))
+        widths.append(draw.choice(WIDTHS))
+        weight = torch.randn(widths[-1], widths[source]) / widths[source] ** 0.5
+        weights.append(nn.Parameter(weight.to(draw.choice((FP32, dtype))), draw.random() < 0.8))
+        steps.append((source, draw.choice(BEFORE), draw.choice(AFTER)))
+
+    def run(products, x, *weights, given=None):
+        values = []
+        for (source, before, after), product, weight in zip(steps, products, weights, strict=True):
+            read = (given or values)[source - 1].detach() if source else x
+            values.append(after(product(before(read), weight)))
+        return values
+
+    products = [draw.choice(PRODUCTS) for _ in steps]
+    return run, products, [x.requires_grad_(draw.random() < 0.8), *weights], dtype
+
+
+@pytest.mark.parametrize("number", range(COUNT))
+def test_a_network_equals_its_recipe(number):
+    draw = random.Random(f"{SEED} {number}")
+    torch.manual_seed(draw.getrandbits(32))
+    run, products, inputs, dtype = network(draw)
+    recipe = draw.choice(recipes.RECIPES)
+    references = [functools.partial(recipes.linear, recipe=recipe, dtype=dtype)] * len(products)
+    cpu = draw.choice((PLAIN_CPU, UNPACKED, AMX_CPU))
+    backend = interpreting(
+        GraphRecord(), matmul=recipe[0], scaling=recipe[1], matmul_min_size=0, cpu=cpu
+    )
+    compiled = torch.compile(run, backend=backend, fullgraph=True, dynamic=draw.random() < 0.25)
+    got = outputs_and_gradients(functools.partial(compiled, products), inputs, lambda: amp(dtype))
+    want = outputs_and_gradients(functools.partial(run, references, given=got), inputs)
+    assert_same(got, want, 2**-8)

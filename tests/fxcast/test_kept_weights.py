@@ -1,0 +1,261 @@
+"""The life of kept weights: who shares them, when they are made anew, and when they are freed."""
+
+import copy
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import fxcast
+from fxcast import compat
+from fxcast.observer import Observer
+from fxcast.passes.memory import store
+from tests.eager import BF16, amp, assert_same, fxcast_compile, no_weight_cache, relative_error
+from tests.ranks import run_ranks
+from tests.tracing import interpreting
+
+SUMS_IN_ANOTHER_ORDER = 2**-8
+
+
+def copies():
+    gc.collect()
+    return [tensor for one in store._store()._copies.values() for tensor in one.tensors]
+
+
+@pytest.fixture
+def new_copies():
+    """Those made since the test began. The list keeps the ids of the others taken."""
+    before = copies()
+    return lambda: [one for one in copies() if not any(one is old for old in before)]
+
+
+def quickly_compiled(model, **options):
+    counter = CompileCounterWithBackend(interpreting(Observer(), weights="keep", **options))
+    return torch.compile(model, backend=counter), counter
+
+
+def serve(model, x):
+    with torch.inference_mode(), amp():
+        return model(x)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 64))
+
+
+def step(model, **how):
+    for one in model.parameters():
+        one.grad = torch.zeros_like(one)
+        one.grad[len(one) // 2] = 9  # far from the sampled ends
+    torch.optim.SGD(model.parameters(), lr=1, **how).step()
+
+
+def load(model, **how):
+    model.load_state_dict(mlp().state_dict(), **how)
+
+
+def merge(model):
+    model[0].weight.data += torch.randn(96, 2) @ torch.randn(2, 64)
+
+
+def write_in_the_middle(model):
+    model[0].weight.data[40:50] = 3
+    fxcast.refresh(model)
+
+
+CHANGES = {
+    "step": step,
+    "fused step": lambda model: step(model, fused=True),
+    "load": load,
+    "assign": lambda model: load(model, assign=True),
+    "to": lambda model: model.to(torch.float8_e5m2).float(),
+    "merge": merge,
+    "in place": torch.no_grad()(lambda model: model[2].bias[30:34].fill_(9)),
+    "refresh": write_in_the_middle,
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_is_seen_at_the_next_call_with_no_recompile(name, new_copies):
+    model, x = mlp(), torch.randn(3, 64)
+    compiled, counter = quickly_compiled(model)
+    before = serve(compiled, x)
+    CHANGES[name](model)
+    after = serve(compiled, x)
+    assert relative_error(after, before) > 0.02
+    assert_same(after, serve(model, x), SUMS_IN_ANOTHER_ORDER)
+    assert (counter.frame_count, len(new_copies())) == (1, 4)
+
+
+def test_graphs_and_threads_share_one_copy_that_is_updated_in_place(new_copies, monkeypatch):
+    model = mlp().requires_grad_(False)
+    compiled, counter = quickly_compiled(model)
+    inputs = [torch.randn(1, 64), torch.randn(2, 7, 64)]
+    original = copy.deepcopy(model.state_dict())
+    for x in inputs:
+        serve(compiled, x)
+    addresses = [one.data_ptr() for one in new_copies()]
+    # The second graph sees the same weights as before, though the copy has changed meanwhile.
+    merge(model)
+    serve(compiled, inputs[0])
+    model[0].weight.data.copy_(original["0.weight"])
+    with ThreadPoolExecutor(4) as pool:
+        got = list(pool.map(lambda x: serve(compiled, x), inputs[1:] * 8))
+    assert_same(got, [serve(model, inputs[1])] * 8, SUMS_IN_ANOTHER_ORDER)
+    assert (counter.frame_count, len(addresses)) == (2, 4)
+    assert [one.data_ptr() for one in new_copies()] == addresses
+
+    serve(compiled, inputs[0])
+    monkeypatch.delattr(store.Request, "make")
+    step(mlp(), fused=True)
+    for x in inputs:
+        serve(compiled, x)
+
+
+def test_blocks_that_share_a_graph_have_their_own_copies(new_copies):
+    class Block(nn.Linear):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    model = nn.Sequential(*(Block(64, 64, bias=False) for _ in range(3)))
+    x = serve(torch.randn, (3, 64))
+    want = serve(model, x)
+    counter = CompileCounterWithBackend(interpreting(Observer(), weights="keep"))
+    for block in model:
+        block.compile(backend=counter)
+    assert_same([serve(model, x), serve(model, x)], [want] * 2, SUMS_IN_ANOTHER_ORDER)
+    assert (counter.frame_count, len(new_copies())) == (1, 3)
+
+
+def test_copies_are_freed_with_their_model(new_copies):
+    model = mlp()
+    compiled = fxcast_compile(model, weights="int8")
+    serve(compiled, torch.randn(3, 64))
+    kept = list(map(weakref.ref, new_copies()))
+    del model, compiled
+    gc.collect()
+    assert len(kept) == 6
+    assert not any(one() is not None for one in kept)
+
+
+def test_calls_leave_no_tensor_behind():
+    compiled, x = fxcast_compile(mlp(), weights="int8"), torch.randn(3, 64)
+
+    def tensors_after(calls):
+        for _ in range(calls):
+            serve(compiled, x)
+        gc.collect()
+        return sum(type(one) is torch.Tensor for one in gc.get_objects())
+
+    warm = tensors_after(2)
+    assert tensors_after(500) <= warm
+
+
+def test_a_model_made_under_inference_mode_is_kept_too():
+    with torch.inference_mode():
+        model, x = mlp(), torch.randn(3, 64)
+        compiled, _ = quickly_compiled(model)
+        serve(compiled, x)
+        load(model)
+    assert_same(serve(compiled, x), serve(model, x), SUMS_IN_ANOTHER_ORDER)
+
+
+def test_one_compiled_model_trains_and_evaluates_in_turn():
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(288, 4)
+    )
+    compiled, x = fxcast_compile(model, weights="keep"), torch.randn(4, 3, 8, 8)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=True)
+    for _ in range(3):
+        with amp():
+            loss = compiled.train()(x).square().sum()
+        loss.backward()
+        optimizer.step()
+        assert_same(serve(compiled.eval(), x), serve(model, x), 0.02)
+    with torch.no_grad():  # only the statistics change, with no trace on their version counters
+        model.train()(3 * x + 1)
+    assert_same(serve(compiled.eval(), x), serve(model, x), 0.02)
+    assert serve(compiled, x * torch.nan).isnan().all()
+
+
+def test_copies_are_static_inputs(monkeypatch):
+    """Or CUDA graphs would copy them in each call."""
+    static, compile_half = [], compat.compile_half
+
+    def spy(half, inputs, **how):
+        static.extend(inputs[at].dtype for at in how["static_input_idxs"])
+        return compile_half(half, inputs, **how)
+
+    monkeypatch.setattr(compat, "compile_half", spy)
+    with compat.running_every_pass():
+        serve(fxcast_compile(mlp(), weights="int8"), torch.randn(3, 64))
+    assert static.count(torch.int8) == 2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("weights", ["keep", "int8", "e4m3"])
+@pytest.mark.parametrize("rows", [1, 300])
+def test_cuda_graphs_see_a_merge(weights, rows):
+    model, x = mlp().cuda(), torch.randn(rows, 64, device="cuda")
+    options = {"weights": weights, "matmul": None if weights == "keep" else weights}
+    compiled = fxcast_compile(model, **options, **{"triton.cudagraphs": True})
+    for _ in range(5):
+        model[0].weight.data += torch.randn_like(model[0].weight) / 8
+        with torch.inference_mode(), amp(device="cuda"):
+            assert_same(compiled(x), model(x), SUMS_IN_ANOTHER_ORDER if weights == "keep" else 0.08)
+
+
+def test_refresh_wants_a_module():
+    with pytest.raises(TypeError, match="takes the module that holds the weights, not a dict"):
+        fxcast.refresh({})
+
+
+def test_the_option_is_read_however_it_is_spelled():
+    x = torch.randn(3, 64)
+    with pytest.raises(Exception, match=r"'int4' is not a valid format for 'weights'.*'keep'"):
+        serve(fxcast_compile(mlp(), weights="int4"), x)
+    with torch.inference_mode(), amp():
+        report = fxcast.explain(fxcast_compile(mlp(), weights=" INT8"), x)
+    assert report.to_dict()["kept_bytes"] == 96 * 64 + 64 * 128 + 2 * 4 * (96 + 64)
+    assert "Kept: 15.25 KiB, 2 weight kept in int8" in str(report)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_gives_eagers_logits_from_one_copy(cache, new_copies):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, vocab_size=99, num_hidden_layers=1)
+    model, ids = transformers.LlamaForCausalLM(config).eval(), torch.randint(3, 99, (2, 5))
+    # Forced tokens, or a tie between two of them would send the runs different ways.
+    how = {"cache_implementation": cache, "prefix_allowed_tokens_fn": lambda _, seen: [len(seen)]}
+    how |= {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    with no_weight_cache():
+        want = serve(lambda ids: model.generate(ids, **how).logits, ids)
+    model.forward, _ = quickly_compiled(model.forward)
+    got = serve(lambda ids: model.generate(ids, **how).logits, ids)
+    assert_same(got, want, 0.02)
+    assert len(new_copies()) == 5
+
+
+class Stack(nn.Sequential):
+    def forward(self, x):  # Dynamo starts no graph in torch's own code
+        return super().forward(x)
+
+
+def under_ddp():
+    model = Stack(*(nn.Linear(640, 640, bias=False) for _ in range(3)))
+    wrapped, x = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1), torch.randn(3, 640)
+    with fxcast.explaining() as report, torch.no_grad(), amp():
+        got, want = fxcast_compile(wrapped, weights="keep")(x), model(x)
+    assert_same(got, want, SUMS_IN_ANOTHER_ORDER)
+    return len(report.graphs), report.to_dict()["kept_bytes"]
+
+
+def test_ddps_parts_of_a_graph_keep_their_weights():
+    ((graphs, kept_bytes),) = run_ranks(1, under_ddp)
+    assert graphs > 1
+    assert kept_bytes == 3 * 640 * 640 * BF16.itemsize

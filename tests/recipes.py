@@ -1,0 +1,67 @@
+"""Each 8-bit recipe in plain torch, as the reference of the pass `scaled`."""
+
+import torch
+import torch.nn.functional as F
+
+CODES = {"e4m3": (torch.float8_e4m3fn, 448), "int8": (torch.int8, 127)}
+
+RECIPES = [(name, scaling) for name in CODES for scaling in ("row", "tensor", "block")]
+
+
+HADAMARD = torch.tensor([[1.0, 1, 1, 1], [1, -1, 1, -1], [1, 1, -1, -1], [1, -1, -1, 1]]) / 2
+
+
+def mixed(x):
+    runs = F.pad(x.double(), (0, -x.shape[1] % 64)).reshape(len(x), -1, 4, 16)
+    return (HADAMARD.double() @ runs).flatten(1)
+
+
+def encoded(x, name, scaling, is_weight=False):
+    """The codes of the matrix `x`, when it is summed along its rows, and the scale of each."""
+    dtype, largest = CODES[name]
+    rows, columns = x.shape
+    block = {"row": (1, columns), "tensor": x.shape, "block": (128 if is_weight else 1, 128)}
+    height, width = block[scaling]
+    padded = F.pad(x.float(), (0, -columns % width, 0, -rows % height))
+    blocks = padded.reshape(-1, height, padded.shape[1] // width, width)
+    scales = blocks.abs().amax((1, 3), keepdim=True) * (1 / largest) + 2**-126
+    codes = blocks * scales.reciprocal()
+    codes = codes.to(dtype) if dtype.is_floating_point else codes.round()
+    both = codes.double(), scales.expand_as(codes)
+    return [one.reshape(padded.shape)[:rows, :columns] for one in both]
+
+
+def rounded(x, *recipe, is_weight=False):
+    return torch.mul(*encoded(x, *recipe, is_weight))
+
+
+def gradient_product(grad, saved, recipe, is_weight=False):
+    if recipe == ("e4m3", "row"):
+        codes, scales = encoded(saved, *recipe)
+        return rounded(grad * scales[:, 0], *recipe) @ codes
+    return rounded(grad, *recipe) @ rounded(saved.T, *recipe, is_weight=is_weight).T
+
+
+class Linear(torch.autograd.Function):
+    """`x @ weight.T + bias`, for a 16-bit matrix `x`."""
+
+    @staticmethod
+    def forward(ctx, x, weight, bias, *recipe):
+        ctx.save_for_backward(x, weight)
+        ctx.recipe = recipe
+        a, b = (mixed(x), mixed(weight)) if recipe == ("int8", "row") else (x, weight)
+        product = rounded(a, *recipe) @ rounded(b, *recipe, is_weight=True).T
+        return (product + bias.to(x.dtype)).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x, weight), recipe = ctx.saved_tensors, ctx.recipe
+        of_x = gradient_product(grad, weight, recipe, is_weight=True)
+        of_weight = gradient_product(grad.T, x, recipe)
+        return of_x.to(x.dtype), of_weight.to(weight.dtype), grad.sum(0), None, None
+
+
+def linear(x, weight, bias=None, *, recipe, dtype=torch.bfloat16):
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    rows = x.to(dtype).reshape(-1, x.shape[-1])
+    return Linear.apply(rows, weight, bias, *recipe).reshape(*x.shape[:-1], -1)
