@@ -39,8 +39,7 @@ def with_new_sizes(joint: fx.Graph, context: Context) -> Iterator[None]:
             # The partitioner doubles all that is only stored for backward, as our copies are.
             node.meta["fxcast_saved_bytes"] = 2 * nodes.byte_size(node)
         elif not why_saved_wide(base, [need], weights, context):
-            # Doubled, a centred copy would never win over a norm's 16-bit input, which stays wide.
-            node.meta["fxcast_saved_bytes"] = encoded_bytes(node) // (2 if _is_centred(node) else 1)
+            node.meta["fxcast_saved_bytes"] = encoded_bytes(node)
     with (
         compat.partitioning_by(lambda node: node.meta.get("fxcast_saved_bytes")),
         # So that backward can get a product's codes from the copy that it has anyway.
@@ -73,12 +72,3 @@ def _joins(joint: fx.Graph, weights: set[fx.Node]) -> Iterator[fx.Node]:
 
 def _is_multiplied(node: fx.Node) -> bool:
     return any(reader.target in nodes.MATRIX_OPS for reader in nodes.readers(node))
-
-
-def _is_centred(node: fx.Node) -> bool:
-    """Whether `node` is a 16-bit value less a statistic, such as its mean."""
-    if node.target is not aten.sub.Tensor or len(node.all_input_nodes) != 2:
-        return False
-    whole, statistic = node.all_input_nodes
-    is_narrow = nodes.is_16_bit(nodes.operand(whole) if nodes.is_cast(whole) else whole)
-    return is_narrow and nodes.elements(statistic) < nodes.elements(node)

@@ -140,23 +140,6 @@ def test_a_residual_block_halves_its_bytes(layout):
     assert_same(got, want, 0.02)
 
 
-def test_a_norms_16_bit_input_is_saved_centred_and_in_8_bits():
-    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.Conv2d(8, 2, 1))
-    nn.init.constant_(model[0].bias, 20)  # uncentred, it would leave a few codes for the rest
-    x = torch.randn(4, 8, 32, 32)
-    got, decisions = run(model, [x], "int8")
-    assert "saved in bf16" not in whats(one for one in decisions if one.module == "0")
-    assert "saved in int8" in whats(one for one in decisions if one.module == "1")
-    want, _ = run(model, [x], None)
-    assert_same(*(torch.cat([one.flatten() for one in each[1:]]) for each in (got, want)), 0.02)
-
-
-def test_a_difference_from_a_number():
-    inputs = leaves((128, 8), (8, 128))
-    got, _ = run(lambda x, w: (1 - x @ w).square(), inputs, "int8")
-    assert_same(got, run(lambda x, w: (1 - x @ w).square(), inputs, None)[0], 0.015)
-
-
 @pytest.mark.parametrize("name", ["e4m3", "int8"])
 def test_a_mask_keeps_every_value_however_small(name):
     def gate(x, w):
