@@ -26,6 +26,8 @@ BLOCK = 128
 DEFAULT_MIN_BYTES = 1 << 20
 """About where compression starts to pay on a 2 Gbit/s link; see docs/distributed.md."""
 
+_SAMPLED_BLOCKS = 64
+
 
 class _Arithmetic(Protocol):
     """A number, or a size in a graph."""
@@ -67,6 +69,18 @@ class Codec:
         for row in rows[1:]:
             rows[0] += row
         _convert(rows[0].mul_(factor), out)
+
+    def sampled_error(self, values: Tensor) -> Tensor:
+        """The relative L2 error of one encoding, on blocks spread over the flat `values`."""
+        if count := len(values) // BLOCK:
+            values = values[: count * BLOCK].view(count, BLOCK)[:: -(-count // _SAMPLED_BLOCKS)]
+        sample = values.detach().flatten().float()
+        message, decoded = self.new_message(sample, 1, len(sample)), torch.empty_like(sample)
+        if len(sample):
+            self.encode(sample, message, len(sample))
+            self.decode(message, len(sample), decoded)
+        error: Tensor = (decoded.double() - sample).norm() / sample.double().norm()
+        return error
 
     def reduce_encode(
         self,

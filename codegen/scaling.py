@@ -111,3 +111,16 @@ def encode_rows(matrix: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
     scales = wide.abs().amax(1) * (1 / scaling.largest) + SMALLEST_SCALE
     scaled = wide * scales.reciprocal()[:, None]
     return (scaled if scaling.dtype.is_floating_point else scaled.round()).to(scaling.dtype), scales
+
+
+def rounded(matrix: Tensor, scaling: Scaling) -> Tensor:
+    """The fp32 values that the codes of a matrix stand for. If they are mixed, so are these."""
+    wide = mix(matrix) if scaling.is_mixed else matrix.float()
+    rows, columns = wide.shape
+    height, width = scaling.rows or rows, scaling.columns or columns
+    padded = torch.nn.functional.pad(wide, (0, -columns % width, 0, -rows % height))
+    blocks: Tensor = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+    scales = blocks.abs().amax((1, 3), keepdim=True) * (1 / scaling.largest) + SMALLEST_SCALE
+    scaled = blocks * scales.reciprocal()
+    codes = scaled.to(scaling.dtype).float() if scaling.dtype.is_floating_point else scaled.round()
+    return (codes * scales).reshape(padded.shape)[:rows, :columns]

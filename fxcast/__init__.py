@@ -10,10 +10,20 @@ if TYPE_CHECKING:
     from fxcast.quantization import Quantized, dequantize, quantize
     from fxcast.refreshing import refresh
     from fxcast.report import explain, explaining
+    from fxcast.watching import watch
 
 check_torch()
 
-__all__ = ["Quantized", "cast", "dequantize", "explain", "explaining", "quantize", "refresh"]
+__all__ = [
+    "Quantized",
+    "cast",
+    "dequantize",
+    "explain",
+    "explaining",
+    "quantize",
+    "refresh",
+    "watch",
+]
 
 # Loaded on first use: a program that only casts should not wait for Inductor to import.
 _HOMES = {
@@ -24,6 +34,7 @@ _HOMES = {
     "refresh": "refreshing",
     "explain": "report",
     "explaining": "report",
+    "watch": "watching",
 }
 
 

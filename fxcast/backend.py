@@ -29,9 +29,13 @@ def compile_graph(
     chosen = parse_options(mode, options)
     context = driver.context_for(module.graph, chosen, Machine.here())
     _check_peers(module.graph, chosen)
+    wrappers = [wrapper_for(module) for wrapper_for in observer.wrappers]
     with _observed(module, chosen) as watching:
         compilation = driver.Compilation(context, watching)
-        return driver.compile_with(compile_with_inductor, module, example_inputs, compilation)
+        compiled = driver.compile_with(compile_with_inductor, module, example_inputs, compilation)
+    for wrap in wrappers:
+        compiled = wrap(compiled)
+    return compiled
 
 
 compile_graph.reset = compat.reset_cuda_graphs  # type: ignore[attr-defined]

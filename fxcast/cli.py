@@ -1,19 +1,24 @@
 """The `fxcast` command. It imports torch only to run a program, so that help is instant."""
 
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+from rich.text import Text
 
-from fxcast.debug.data import VERSION
+from fxcast.debug.data import VERSION, Data
 from fxcast.debug.errors import InputError
-from fxcast.debug.invocation import BAD_INPUT, Invocation
-from fxcast.debug.record.folder import read_dump, reading
+from fxcast.debug.invocation import BAD_INPUT, Invocation, own_stream, progress
+from fxcast.debug.plan_output import PlanOutput
+from fxcast.debug.record.folder import rank, read_dump, reading
+from fxcast.debug.run.program import Program
 from fxcast.debug.text import line, show
-from fxcast.debug.views import comms, diff, explanation, lint, numerics, stages
+from fxcast.debug.views import comms, diff, explanation, lint, numerics, stages, tuning
 from fxcast.debug.views.page import write_page
+from fxcast.plan_file import format_named
 
 _EXIT_CODES = (
     "Exit status: the program's own if that is not 0; else 1 for findings that were to fail, or "
@@ -114,7 +119,12 @@ def _explain(
 @_command("numerics", "fxcast numerics --steps 100 train.py")
 def _numerics(
     target: Target,
-    fail: Annotated[bool, typer.Option("--fail", help="Exit with 1 if there is a fault.")] = False,
+    fail: Annotated[
+        bool, typer.Option("--fail", help="Exit with 1 on a fault, or if not all was watched.")
+    ] = False,
+    plan: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the plan that cures the overflows.")
+    ] = None,
     is_module: IsModule = False,
     as_json: AsJson = False,
     output: Output = None,
@@ -122,13 +132,64 @@ def _numerics(
     autocast: Autocast = None,
 ) -> None:
     """The line at which values first overflow, vanish or become NaN."""
-    invocation = Invocation(as_json)
-    run = invocation.obtain(target, is_module, autocast, output, steps, watch_values=True)
-    invocation.finish(
-        lambda: numerics.as_data(run),
-        lambda: numerics.as_text(run),
-        lambda data: fail and data["faults"],
+    invocation, file = Invocation(as_json), PlanOutput(plan) if plan else None
+    run = invocation.obtain(
+        target, is_module, autocast, output, steps, watch_values=True, plans=bool(plan)
     )
+
+    def data() -> Data:
+        if file:
+            file.write(numerics.plan_of(run)["precision"])
+        return numerics.as_data(run)
+
+    def text() -> Iterator[Text]:
+        yield from numerics.as_text(run)
+        if file:
+            yield from (*numerics.plan_as_text(run), *file.how_to_use())
+
+    invocation.finish(data, text, lambda data: fail and (data["faults"] or data.get("unwatched")))
+
+
+@_command("tune", "fxcast tune --max-loss-increase 0.5% -o plan.json train.py")
+def _tune(
+    target: Target,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The plan to write.")
+    ] = Path("plan.json"),
+    max_loss_increase: Annotated[
+        str, typer.Option(metavar="PERCENT", help="By how much the loss may rise.")
+    ] = "0.5%",
+    batches: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Measure on the first N batches.")
+    ] = 16,
+    format: Annotated[
+        str | None, typer.Option(metavar="NAME", help="e4m3 or int8. By default the device's own.")
+    ] = None,
+    is_module: IsModule = False,
+    as_json: AsJson = False,
+    autocast: Autocast = None,
+) -> None:
+    """The plan that puts most of the model in 8 bits, within a budget for its loss."""
+    invocation, program = Invocation(as_json), Program(target[0], target[1:], is_module, autocast)
+    if rank() is not None:
+        raise InputError("tune measures one process; run it without torchrun")
+    program.check()
+    budget, file = _share(max_loss_increase), PlanOutput(output)
+    try:
+        format = format and format_named(format, "--format", ("e4m3", "int8"))
+    except ValueError as error:
+        raise InputError(str(error).removeprefix("fxcast: ")) from None
+    from fxcast.debug.tune.search import tune
+
+    data = tune(program, budget, batches, format, progress)
+    file.write(data["precision"])
+    invocation.finish(lambda: data, lambda: [*tuning.as_text(data), *file.how_to_use()])
+
+
+def _share(percent: str) -> float:
+    if not (found := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*", percent)):
+        raise InputError(f"--max-loss-increase takes a percentage such as 0.5%, not {percent!r}")
+    return float(found[1]) / 100
 
 
 @_command("lint", "fxcast lint --steps 1 --fail-on error train.py")
@@ -216,5 +277,5 @@ def main() -> None:
     try:
         app(prog_name="fxcast")
     except InputError as error:
-        show([line(f"fxcast: {error}".replace("\n", " "), "red")], sys.stderr)
+        show([line(f"fxcast: {error}".replace("\n", " "), "red")], own_stream(2))
         sys.exit(BAD_INPUT)

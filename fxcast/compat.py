@@ -55,6 +55,16 @@ def is_compiled(function: object) -> bool:
     )
 
 
+def wrap_compiled_call(module: torch.nn.Module, wrap: Callable[[Any], Any]) -> None:
+    """For a module that was compiled in place."""
+    module._compiled_call_impl = wrap(module._compiled_call_impl)
+
+
+def allowing_effects_in_checkpoints() -> contextlib.AbstractContextManager[object]:
+    """Has Dynamo compile a checkpoint with side effects, which backward then does not repeat."""
+    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)  # type: ignore[no-any-return]
+
+
 def uses_cuda_graphs(patches: Mapping[str, Any]) -> bool:
     return bool(patches.get("triton.cudagraphs", inductor_config.triton.cudagraphs))
 

@@ -12,7 +12,7 @@ from fxcast.module_formats import mark_formats
 from fxcast.observer import Observer
 from fxcast.passes import pipeline
 from fxcast.passes.autocast.fold import keeps_weight_casts, state_after
-from fxcast.passes.autocast.plan import mark_wide_inputs
+from fxcast.passes.autocast.plan import mark_wide_inputs, plan
 from fxcast.passes.autocast.tracing import tracing_like_eager
 from fxcast.passes.context import Context, Machine, Options
 from fxcast.passes.graph.autocast_state import ThreadState, region_depth
@@ -64,9 +64,7 @@ def compile_with(
     engine: Engine, module: fx.GraphModule, inputs: Sequence[Any], compilation: Compilation
 ) -> Callable[..., Any]:
     before, after = ThreadState.current(), state_after(module.graph)
-    if plan := compilation.context.options.precision:
-        mark_formats(module, plan)
-        mark_wide_inputs(module.graph, inputs)
+    _mark_plan(module, inputs, compilation.context.options)
     if compilation.context.options.weights:
         # Dynamo goes on to read the inputs of its own graph, so it must not get more.
         module = compat.with_sources_of(module, deep_copy(module))
@@ -84,6 +82,19 @@ def compile_with(
     if requests:
         compiled = torch.compiler.disable(Supplier(compiled, requests).__call__)
     return compiled if after == before else _leaving(after, after.depth - before.depth, compiled)
+
+
+def apply_plan(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> None:
+    """Edit a Dynamo graph so that it follows "precision" when it runs in eager."""
+    if "plan" not in options.disable:
+        _mark_plan(module, inputs, options)
+        plan(module.graph, Context(options, Machine.here()))
+
+
+def _mark_plan(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> None:
+    if options.precision:
+        mark_formats(module, options.precision)
+        mark_wide_inputs(module.graph, inputs)
 
 
 def context_for(graph: fx.Graph, options: Options, machine: Machine) -> Context:

@@ -6,23 +6,20 @@ not know their parents, so the root is searched for among all modules that are a
 
 import difflib
 import functools
-import gc
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxcast import compat
+from fxcast.module_tree import all_modules, unwrapped, with_owners
 from fxcast.passes.graph.origin import mark, origin_of
 from fxcast.passes.graph.subgraphs import calls_in
 
 Plan = tuple[tuple[str, str], ...]
-
-# The steps that torch's wrappers add to a name.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def mark_formats(module: fx.GraphModule, plan: Plan) -> None:
@@ -35,7 +32,7 @@ def mark_formats(module: fx.GraphModule, plan: Plan) -> None:
     for one in held.values():
         formats |= zip(map(id, one.modules()), matcher.formats(one), strict=True)
     if not called <= formats.keys():  # such as those of a global model
-        alive = {id(one): one for one in _all_modules()}
+        alive = {id(one): one for one in all_modules()}
         formats |= {id_: matcher.formats(alive[id_])[0] for id_ in called if id_ in alive}
     owner = [id(held["self"])] if "self" in held else []
     for call in calls:
@@ -47,15 +44,9 @@ def mark_formats(module: fx.GraphModule, plan: Plan) -> None:
         compat.add_guard(is_alike, f"fxcast: 'precision' gives {name} the same formats")
 
 
-def _all_modules() -> list[nn.Module]:
-    # `isinstance` would wake lazy proxies, and an unfinished module has no children yet.
-    found = [one for one in gc.get_objects() if issubclass(type(one), nn.Module)]
-    return [one for one in found if "_modules" in vars(one)]
-
-
 class _Matcher:
     def __init__(self, plan: Plan) -> None:
-        self.plan = [(_unwrapped(pattern), format) for pattern, format in plan]
+        self.plan = [(unwrapped(pattern), format) for pattern, format in plan]
         self._own = WeakIdKeyDictionary()
         self._whole = WeakIdKeyDictionary()
 
@@ -74,7 +65,7 @@ class _Matcher:
 
     def _match(self, module: nn.Module) -> None:
         # A model may sit inside DDP or a LightningModule. The names show which root is meant.
-        owners = reversed(list(_with_owners(module)))
+        owners = reversed(list(with_owners(module)))
         root = min(owners, key=lambda one: len(self._unmatched(_names(one))))
         names = _names(root)
         for pattern in self._unmatched(names):
@@ -116,26 +107,8 @@ def _matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
-def _unwrapped(name: str) -> str:
-    return ".".join(step for step in name.split(".") if step not in _WRAPPERS)
-
-
 def _names(root: nn.Module) -> dict[str, list[nn.Module]]:
     names = defaultdict(list)
     for name, module in root.named_modules():
-        names[_unwrapped(name)].append(module)
+        names[unwrapped(name)].append(module)
     return names
-
-
-def _with_owners(module: nn.Module) -> Iterator[nn.Module]:
-    """`module`, the modules that hold it, those that hold them, and so on."""
-    parents = defaultdict(list)
-    for one in _all_modules():
-        for child in one.children() if not isinstance(one, fx.GraphModule) else ():
-            parents[id(child)].append(one)
-    found, seen = [module], {id(module)}
-    for one in found:
-        yield one
-        new = [parent for parent in parents[id(one)] if id(parent) not in seen]
-        seen.update(map(id, new))
-        found += new

@@ -1,5 +1,6 @@
 """What the debugger hears of a compilation. Without a report, none of the debugger is loaded."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
@@ -9,6 +10,11 @@ from fxcast.passes.graph.halves import Halves
 
 recordings: list[list[Any]] = []
 """Each gets a record of every graph. Process-wide, since a program may compile on any thread."""
+
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+wrappers: list[Callable[[fx.GraphModule], Wrapper]] = []
+"""Each sees a Dynamo graph before any pass, and gives the wrapper of its compiled form."""
 
 
 class Observer:

@@ -50,6 +50,32 @@ def read_plan(given: object) -> tuple[tuple[str, str], ...]:
     )
 
 
+def lies_within(name: str, module: str) -> bool:
+    return not module or f"{name}.".startswith(f"{module}.")
+
+
+def plan_for(chosen: Mapping[str, str], others: Mapping[str, str]) -> dict[str, str]:
+    """The plan that changes the chosen modules alone. `others` has the formats of the rest.
+
+    A pattern covers all inside its module, so those get their own formats back.
+    """
+    plan: dict[str, str] = {}
+    formats = {**others, **chosen}
+    for name in sorted(formats, key=_as_in_a_model):
+        around = [format for module, format in plan.items() if lies_within(name, module)]
+        if formats[name] != around[-1] if around else name in chosen:
+            plan[name] = formats[name]
+    return plan
+
+
+def _as_in_a_model(name: str) -> list[str]:
+    return [step.zfill(9) if step.isdecimal() else step for step in name.split(".")]
+
+
+def plan_text(plan: Mapping[str, str]) -> str:
+    return json.dumps({"version": VERSION, "precision": dict(plan)}, indent=1) + "\n"
+
+
 def _load(path: Path, place: str) -> object:
     try:
         content = json.loads(path.read_bytes(), object_pairs_hook=_latest_last)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,8 +12,10 @@ from fxcast.debug.data import VERSION
 from fxcast.debug.record.graph_record import GraphRecord
 from fxcast.debug.record.recording import recording
 from fxcast.debug.record.summary import summarize
+from fxcast.debug.run.coverage import Coverage
 from fxcast.debug.text import plain_text
 from fxcast.debug.views import explanation
+from fxcast.debug.views.page import as_frame
 from fxcast.passes.decision import Decision
 
 
@@ -22,6 +24,7 @@ class Report:
     """The graphs that were compiled. `str` gives what `fxcast explain` prints."""
 
     graphs: list[GraphRecord]
+    coverage: Coverage = field(default_factory=Coverage)
 
     def decisions(self) -> Iterator[Decision]:
         return (one for graph in self.graphs for stage in graph.stages for one in stage.decisions)
@@ -37,8 +40,12 @@ class Report:
     def __str__(self) -> str:
         return plain_text(explanation.as_text(self._run()))
 
+    def _repr_html_(self) -> str:
+        return as_frame(self._run())
+
     def _run(self) -> dict[str, Any]:
-        return {"version": VERSION, "graphs": [summarize(graph) for graph in self.graphs]}
+        graphs = [summarize(graph) for graph in self.graphs]
+        return {"version": VERSION, "graphs": graphs, "coverage": self.coverage.to_dict()}
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -49,7 +56,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     torch.compiler.reset()
     compiled = fn if compat.is_compiled(fn) else torch.compile(fn, backend="fxcast")
-    with explaining() as report:
+    with explaining() as report, report.coverage.counting():
         compiled(*args, **kwargs)
     return report
 
@@ -57,5 +64,6 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 @contextlib.contextmanager
 def explaining() -> Iterator[Report]:
     """A report that grows by each graph that fxcast compiles inside the `with` block."""
-    with recording() as records:
-        yield Report(records)
+    coverage = Coverage()
+    with recording() as records, coverage.hearing():
+        yield Report(records, coverage)

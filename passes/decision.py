@@ -48,12 +48,16 @@ class Decision:
     kept_bytes: int = 0
     saved_bytes: tuple[int, int] = (0, 0)
     """Before and after."""
+    rounds_to: torch.dtype | None = None
+    """The format of a lossy change."""
 
     def __str__(self) -> str:
         return f"{self.node}: {self.what}: {self.why}"
 
 
-def decide(node: fx.Node, verdict: Verdict, what: str, why: str) -> Decision:
+def decide(
+    node: fx.Node, verdict: Verdict, what: str, why: str, rounds_to: torch.dtype | None = None
+) -> Decision:
     origin = origin_of(node)
     place = node.name, origin.source, origin.module
-    return Decision(verdict, what, why, *place, node.meta.get("fxcast_cast"))
+    return Decision(verdict, what, why, *place, node.meta.get("fxcast_cast"), rounds_to=rounds_to)

@@ -2,13 +2,17 @@
 
 import contextlib
 import functools
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.convert_frame import ConvertFrameAssert
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext, tracing
 from torch._inductor.decomposition import select_decomp_table
@@ -39,11 +43,23 @@ class OpWatcher(_python_dispatch.TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(issubclass(one, Tensor) and one.__name__ == "DTensor" for one in types):
-            return NotImplemented  # it comes back as ops on the local tensors
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        if is_tracing():
             return op(*args, **(kwargs or {}))
+        if any(map(_python_dispatch.is_traceable_wrapper_subclass_type, types)):
+            return NotImplemented  # such as a DTensor; it comes back as ops on plain tensors
         return self._watch(op, args, kwargs or {})
+
+    def run_in_this_thread(self, function: Callable[[], None]) -> None:
+        """`with` would also set flags that all threads share."""
+        _python_dispatch._push_mode(self)
+        try:
+            function()
+        finally:
+            _python_dispatch._pop_mode()
+
+
+def is_tracing() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def is_plain(value: object) -> bool:
@@ -63,7 +79,19 @@ def op_name(op: Any) -> str:
 
 
 def mutates(op: Any) -> bool:
-    return bool(op._schema.is_mutable)
+    return hasattr(op, "_schema") and bool(op._schema.is_mutable)
+
+
+def written_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that `op` writes to."""
+    formals = op._schema.arguments if mutates(op) else []
+    given = dict(zip((one.name for one in formals), args, strict=False)) | kwargs
+    return [given.get(one.name) for one in formals if one.alias_info and one.alias_info.is_write]
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, and any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def newest_autograd_node() -> int:
@@ -77,12 +105,50 @@ def running_autograd_node() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
+def runs_a_custom_backward() -> bool:
+    return isinstance(torch._C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
+
+
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 """The code of a frame whose `self` is a module being called."""
 
 
-def whole_graphs_under_ddp() -> None:
-    torch._dynamo.config.optimize_ddp = False
+def whole_graphs_under_ddp() -> contextlib.AbstractContextManager[object]:
+    return torch._dynamo.config.patch(optimize_ddp=False)  # type: ignore[no-any-return]
+
+
+def options_of_the_running_call() -> dict[str, Any]:
+    """What the innermost compiled function was given for fxcast, when a stance has replaced it."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "compile_wrapper":
+            backend = getattr(frame.f_locals.get("self"), "callback", None)
+            while inner := getattr(backend, "_torchdynamo_orig_backend", None):
+                backend = inner
+            home = getattr(getattr(backend, "compiler_fn", None), "__module__", None) or ""
+            return dict(getattr(backend, "kwargs", {})) if home.startswith("fxcast.") else {}
+    return {}
+
+
+def hearing_of_fallbacks(
+    hear: Callable[[CodeType, str, list[tuple[str, int]]], None],
+) -> contextlib.AbstractContextManager[object]:
+    """Calls `hear(code, message, frames)` for each function that Dynamo gives up on."""
+    convert = ConvertFrameAssert.__call__
+
+    @functools.wraps(convert)
+    def converting(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return convert(self, frame, *args, **kwargs)
+        except Exception as error:
+            stack = getattr(error, "real_stack", None) or []
+            hear(frame.f_code, str(error), [(one.filename, one.lineno) for one in stack])
+            raise
+
+    return mock.patch.object(ConvertFrameAssert, "__call__", converting)
+
+
+def is_compiled_code(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch._inductor.output_code"
 
 
 def watch_collectives(watch: Callable[[str, Any, Any], None]) -> torch.library.Library:
@@ -171,3 +237,8 @@ def trace_and_split(
         decompositions=select_decomp_table(),
         keep_inference_input_mutations=True,
     )(module, inputs)
+
+
+def keeping_random_state() -> contextlib.AbstractContextManager[object]:
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return torch.random.fork_rng(gpus)

@@ -1,6 +1,8 @@
 """What every command does: obtains a run, saves it, prints a view of it, and exits."""
 
 import contextlib
+import functools
+import io
 import json
 import os
 import sys
@@ -26,10 +28,10 @@ class Invocation:
     def __init__(self, as_json: bool) -> None:
         self.status, self._as_json = 0, as_json
         self._damage: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        self._stdout: TextIO = sys.stdout
+        self._stdout = own_stream(1)
+        own_stream(2)
         if as_json:
             # By descriptor and for good, since C code, children and exit handlers print too.
-            self._stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
             os.dup2(2, 1)
 
     def obtain(
@@ -57,7 +59,7 @@ class Invocation:
             folder = DumpFolder(output) if output else None  # before the run, which may be long
             from fxcast.debug.run.gather import gather
 
-            run, self.status = gather(program, steps=steps, progress=_progress, **how)
+            run, self.status = gather(program, steps=steps, progress=progress, **how)
             try:
                 run = select(run)
             except InputError:
@@ -69,7 +71,7 @@ class Invocation:
     def warn_if_empty(self, run: Data) -> None:
         """The text says so itself, and JSON has no place for it."""
         if self._as_json and not run["graphs"]:
-            _progress(NOTHING_COMPILED)
+            progress(NOTHING_COMPILED)
 
     def finish(
         self,
@@ -81,10 +83,12 @@ class Invocation:
             found = data()
             lines = [] if self._as_json else list(text())
             failed = fails(found)
-        sys.stdout.flush()
+        for stream in (sys.__stdout__, sys.stdout):  # the program's text comes first
+            with contextlib.suppress(AttributeError, ValueError, OSError):
+                stream.flush()  # type: ignore[union-attr]
         with contextlib.suppress(BrokenPipeError):
             if rank() and found.get("faults"):
-                show([line(f"Rank {rank()}:", "bold"), *text()], sys.stderr)
+                show([line(f"Rank {rank()}:", "bold"), *text()], own_stream(2))
             elif not rank() and self._as_json:
                 print(json.dumps(found, indent=1), file=self._stdout, flush=True)
             elif not rank():
@@ -94,11 +98,18 @@ class Invocation:
 
 def _save(run: Data, folder: DumpFolder | None) -> None:
     if folder:
-        for graph in run["graphs"]:
-            folder.add_graph(graph)
-        folder.add_run(run)
+        folder.add_all(run)
 
 
-def _progress(message: str) -> None:
+def progress(message: str) -> None:
     if not rank():
-        show([line(f"fxcast: {message}", "dim")], sys.stderr)
+        show([line(f"fxcast: {message}", "dim")], own_stream(2))
+
+
+@functools.cache
+def own_stream(descriptor: int) -> TextIO:
+    """Standard output or error as the command got it. The program may close or replace its own."""
+    try:
+        return os.fdopen(os.dup(descriptor), "w", errors="backslashreplace")
+    except OSError:
+        return io.StringIO()

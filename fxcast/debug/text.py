@@ -9,11 +9,15 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
+from fxcast.debug.data import Data
+
 NOTHING_COMPILED = (
     "The program compiled nothing. Wrap the model in torch.compile(...) and call it, or name a "
     "module:factory. `fxcast numerics` works without."
 )
 
+_MOST_PARTS = 4
+_WORKING_FOLDER = f"{Path.cwd()}/"  # before the program changes it
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -43,12 +47,17 @@ def counted(rows: Iterable[Sequence[object]]) -> list[tuple[object, ...]]:
 def short(source: str) -> str:
     """`file:line`, relative to the working folder or to site-packages."""
     _, found, rest = source.rpartition("site-packages/")
-    return rest if found else source.removeprefix(f"{Path.cwd()}/") or "-"
+    return rest if found else source.removeprefix(_WORKING_FOLDER) or "-"
 
 
-def any_layer(module: str) -> str:
-    """The same name for each of a model's repeated layers."""
-    return re.sub(r"(?<=\.)\d+(?=\.)", "*", module) or "-"
+def with_layers_alike(entries: list[Data]) -> list[Data]:
+    """The entries, with one `module` for all of a model's repeated layers."""
+    names = {one["module"]: re.sub(r"(?<![^.])\d+(?=\.)", "*", one["module"]) for one in entries}
+    # The few numbered parts of a Sequential are no repeats.
+    stems = {name: re.sub(r"(?<![^.])\d+$", "*", name) for name in names.values()}
+    siblings = Counter(stems.values())
+    shown = {name: stem if siblings[stem] > _MOST_PARTS else name for name, stem in stems.items()}
+    return [one | {"module": shown[names[one["module"]]] or "-"} for one in entries]
 
 
 def size(count: float) -> str:

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxcast.codegen.codec import BLOCK, Codec
+from fxcast.codegen.codec import Codec
 
 observers: list[Callable[[str, int, Tensor, torch.dtype, int], None]] = []
 """Told of each compressed collective: its name, ranks, input, wire dtype and encoded bytes."""
 
 _SAMPLE_EVERY = 64
-_SAMPLED_BLOCKS = 64
 
 
 class Ledger:
@@ -43,7 +42,7 @@ class Ledger:
         for observer in observers:
             observer(name, ranks, values, codec.dtype, encoded_bytes)
         is_due = self._totals["compressed_calls"] % _SAMPLE_EVERY == 0
-        error = _sample_error(values, codec) if is_due else math.nan
+        error = float(codec.sampled_error(values)) if is_due else math.nan
         with self._lock:
             self._totals.update(
                 calls=1, compressed_calls=1, bytes_before=values.nbytes, bytes_after=encoded_bytes
@@ -67,17 +66,3 @@ class Ledger:
                 "sampled_error": totals["error"] / totals["samples"] if totals["samples"] else None,
                 "skipped": dict(self._skipped),
             }
-
-
-def _sample_error(values: Tensor, codec: Codec) -> float:
-    """The relative L2 error of one encoding, on blocks spread over the flat `values`."""
-    count = len(values) // BLOCK
-    if count:
-        values = values[: count * BLOCK].view(count, BLOCK)[:: -(-count // _SAMPLED_BLOCKS)]
-    sample = values.detach().flatten().float()
-    if not len(sample):
-        return math.nan
-    message, decoded = codec.new_message(sample, 1, len(sample)), torch.empty_like(sample)
-    codec.encode(sample, message, len(sample))
-    codec.decode(message, len(sample), decoded)
-    return float((decoded.double() - sample).norm() / sample.double().norm())

@@ -10,9 +10,11 @@ from accelerate import Accelerator
 from accelerate.utils import DynamoBackend
 from torch import nn
 
+from fxcast import compat
 from fxcast.distributed.compress import compress_unless_alone
 from fxcast.distributed.handle import Handle
 from fxcast.frameworks import state_file
+from fxcast.frameworks.first_call import warning_of_eager
 from fxcast.options import parse_options
 
 _model_numbers: "weakref.WeakKeyDictionary[Accelerator, Iterator[int]]"
@@ -63,3 +65,4 @@ def compile_in_place(
         )
     parse_options(None, options)  # now, and not at the first step
     model.compile(backend="fxcast", options=dict(options or {}))
+    compat.wrap_compiled_call(model, warning_of_eager)

@@ -1,7 +1,6 @@
 """fxcast under Lightning: `Trainer(callbacks=[FxcastCallback(wire="e4m3")])`."""
 
 import contextlib
-import functools
 import math
 import types
 import warnings
@@ -16,6 +15,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from fxcast.distributed.compress import check_settings, compress_unless_alone
 from fxcast.distributed.handle import Handle
+from fxcast.frameworks.first_call import warning_of_eager
+from fxcast.frameworks.window import Window
 from fxcast.options import parse_options
 
 # Not `forward`, which many modules lack. A step that calls it takes it into its own graph.
@@ -40,11 +41,13 @@ class FxcastCallback(Callback):
         self._replaced: dict[str, Any] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        compile_step = functools.partial(torch.compile, backend="fxcast", options=self.options)
+        def compile_step(step: Callable[..., Any]) -> Callable[..., Any]:
+            return warning_of_eager(torch.compile(step, backend="fxcast", options=self.options))
+
         wrappers: dict[str, Callable[..., Any]]
         wrappers = {name: compile_step for name in _STEPS if is_overridden(name, pl_module)}
         # Logging has nothing to compile, and Dynamo fails on it in torch 2.13.
-        wrappers |= dict.fromkeys(("log", "log_dict"), torch.compiler.disable)
+        wrappers["log"] = wrappers["log_dict"] = torch.compiler.disable
         for name, wrap in wrappers.items():
             self._replaced[name] = vars(pl_module).get(name)
             method = getattr(pl_module, name)
@@ -111,3 +114,19 @@ class FxcastCallback(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict
+
+
+class LightningWatch(Window, Callback):
+    """`fxcast.watch` for `steps` optimizer steps, from step `start` on."""
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self.step_begins(trainer.global_step)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self.steps_ended(trainer.global_step)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.close()
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self.close()

@@ -9,10 +9,12 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from fxcast import compat
 from fxcast.distributed.compress import check_settings, compress_unless_alone
 from fxcast.distributed.handle import Handle
 from fxcast.frameworks import state_file
 from fxcast.frameworks.accelerate import compile_in_place
+from fxcast.frameworks.window import Window
 
 
 def attach(
@@ -36,7 +38,9 @@ def attach(
     @functools.wraps(train)
     def remembering(resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         attachment.resumed_from = resume_from_checkpoint
-        return train(resume_from_checkpoint, *args, **kwargs)
+        # transformers' layers set a context variable, which would leave each of them in eager.
+        with compat.allowing_effects_in_checkpoints():
+            return train(resume_from_checkpoint, *args, **kwargs)
 
     trainer.train = remembering  # type: ignore[method-assign]
     return attachment
@@ -82,6 +86,25 @@ class Attachment(TrainerCallback):
     ) -> None:
         if self.handle and not args.save_only_model:
             state_file.save(self.handle, _checkpoint(args, state))
+
+
+class TrainerWatch(Window, TrainerCallback):
+    """`fxcast.watch` for `steps` optimizer steps, from step `start` on."""
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self.step_begins(state.global_step)
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self.steps_ended(state.global_step)
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self.close()
 
 
 def _checkpoint(args: TrainingArguments, state: TrainerState) -> Path:

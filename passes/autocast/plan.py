@@ -128,6 +128,7 @@ def _run_in(call: fx.Node, dtype: torch.dtype, wide: set[fx.Node]) -> list[fx.No
         for source in call.all_input_nodes:
             if source not in wide and any(map(_is_narrow, tensors_of(source))):
                 call.replace_input_with(source, _converted(source, torch.float32))
+        _name_instead(call, dtype)
         arguments = device, dtype if is_16_bit else None, is_16_bit, False
         region = graph.call_function(compat.enter_region, arguments)
     # Readers of a tensor that is written later must all see one and the same tensor.
@@ -139,6 +140,16 @@ def _run_in(call: fx.Node, dtype: torch.dtype, wide: set[fx.Node]) -> list[fx.No
     for reader in readers:
         reader.replace_input_with(call, result)
     return [] if is_written else [result]
+
+
+def _name_instead(call: fx.Node, dtype: torch.dtype) -> None:
+    """A call that names its 16-bit dtype, such as `x.half()`, would still round to it."""
+    if call.op == "call_method" and call.target in ("half", "bfloat16"):
+        call.target, call.args = "to", (*call.args, dtype)
+    call.args, call.kwargs = fx.node.map_aggregate(
+        (call.args, call.kwargs),
+        lambda one: dtype if one is torch.float16 or one is torch.bfloat16 else one,
+    )
 
 
 def _converted(node: fx.Node, dtype: torch.dtype | None) -> fx.Node:

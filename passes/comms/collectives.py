@@ -55,9 +55,8 @@ def compress_collectives(graph: fx.Graph, context: Context) -> list[Decision]:
         if objection := _objection(transfer, policy):
             decisions.append(decide(transfer.call, Verdict.DECLINED, "not compressed", objection))
             continue
-        decisions.append(
-            decide(transfer.call, Verdict.REWRITTEN, "compressed", f"{transfer.name} sends {wire}")
-        )
+        why, dtype = f"{transfer.name} sends {wire}", codec_for(wire).dtype
+        decisions.append(decide(transfer.call, Verdict.REWRITTEN, "compressed", why, dtype))
         rewrite = _Rewrite(transfer, wire)
         started = getattr(rewrite, transfer.name)()
         decisions += rewrite.decisions

@@ -23,7 +23,7 @@ from fxcast.passes.verdicts import Verdict
 # Only for reports and for finding the head: `scaled` takes the products of any call.
 _PRODUCT_CALLS = ("linear", "matmul", "einsum", "mm", "addmm", "bmm", "baddbmm", "tensordot")
 
-_SMALLEST_VOCABULARY = 10_000
+SMALLEST_VOCABULARY = 10_000
 
 
 def choose(graph: fx.Graph, context: Context) -> list[Decision]:
@@ -109,7 +109,7 @@ def _heads(graph: fx.Graph, products: dict[fx.Node, None]) -> set[fx.Node]:
             return True
         columns = compat.example_size((1, *example(call).shape)[-1])
         depth = min(compat.example_size((1, *example(one).shape)[-1]) for one in _tensors(call))
-        is_wide = columns in tables or columns >= _SMALLEST_VOCABULARY
+        is_wide = columns in tables or columns >= SMALLEST_VOCABULARY
         return call not in feeding and is_wide and columns > depth
 
     return set(filter(is_head, products))

@@ -94,7 +94,8 @@ def scaled(graph: fx.Graph, context: Context) -> list[Decision]:
             decisions.append(decide(node, Verdict.DECLINED, what, objection))
             continue
         what = f"{role} in {dtype_name(recipe.left.dtype)}"
-        decisions.append(decide(node, Verdict.REWRITTEN, what, _reason(product, recipe)))
+        why = _reason(product, recipe)
+        decisions.append(decide(node, Verdict.REWRITTEN, what, why, recipe.left.dtype))
         coded.update(enumerate(sources))
         _rewrite(build, product, recipe, *sources)
     if decisions:

@@ -43,7 +43,8 @@ class Editor:
             with compat.faking_with(request.sources(self._examples)[0]):
                 made = request.make(self._examples)
             self._inputs[request] = [self._add_input(request, one) for one in made]
-            decision = decide(call, Verdict.KEPT, f"weight kept in {form}", why)
+            codes = next((one.dtype for one in made if one.itemsize == 1), None)
+            decision = decide(call, Verdict.KEPT, f"weight kept in {form}", why, codes)
             size = sum(one.numel() * one.itemsize for one in made)
             self._decisions.append(replace(decision, kept_bytes=size))
         return self._inputs[request]

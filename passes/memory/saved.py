@@ -56,7 +56,9 @@ def saved(halves: Halves, context: Context) -> list[Decision]:
                 CODES[codes], 1, None, keeps_signs=any(one.keeps_signs for one in each)
             )
             _save_codes(halves, base, group, scaling, context)
-            decision = decide(base, Verdict.SAVED, f"saved in {codes}", f"it was {name}")
+            decision = decide(
+                base, Verdict.SAVED, f"saved in {codes}", f"it was {name}", scaling.dtype
+            )
             after = encoded_bytes(base)
         decisions.append(replace(decision, saved_bytes=(before, after)))
     return decisions

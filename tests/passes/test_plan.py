@@ -74,6 +74,16 @@ def test_views_tuples_and_arithmetic_inside_stay_wide():
     check(model, "fp32", by_hand(model, FP32))
 
 
+@pytest.mark.parametrize(
+    "narrowed", [torch.Tensor.half, lambda y: y.to(FP16), lambda y: y.to("cpu", dtype=BF16)]
+)
+def test_a_cast_inside_the_module_takes_its_format(narrowed):
+    model = Model(lambda x, w: narrowed(F.linear(x, w) * 1e6))
+    plain = Model(lambda x, w: F.linear(x, w) * 1e6)
+    plain.first, plain.planned.weight = model.first, model.planned.weight
+    check(model, "fp32", by_hand(plain, FP32))
+
+
 def test_fp32_code_reads_the_wide_result():
     model = Model(after=lambda y, x: y + x)
     check(model, "fp32", by_hand(model, FP32))

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from fxcast.debug.data import VERSION, Data
 from fxcast.debug.errors import InputError
@@ -13,6 +14,11 @@ from fxcast.debug.record.upgrade import add_missing_fields
 
 MANIFEST = "manifest.json"
 _FORMAT = "fxcast dump"
+_MOST_MIB, _LIMIT_VARIABLE, _MOST_DIGITS = 512, "FXCAST_MAX_DUMP_MIB", 30
+_SIGNS_OF_DAMAGE = (
+    *(OSError, ValueError, LookupError, TypeError, AttributeError),
+    *(ArithmeticError, RecursionError, MemoryError),
+)
 _OUR_FILE = re.compile(r"run\.json|graph\d+/(code/)?[\w-][\w.-]*")
 
 
@@ -28,8 +34,9 @@ class DumpFolder:
     It replaces an earlier dump, and touches no file that a manifest does not list.
     """
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path) if rank() is None else Path(path) / f"rank{rank()}"
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._shown = Path(path) if rank() is None else Path(path) / f"rank{rank()}"
+        self.path = self._shown.absolute()  # the program may change its folder
         self._graphs, self._files = 0, dict[str, None]()
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
@@ -61,8 +68,9 @@ class DumpFolder:
         }
         self._write({**files, f"{name}/graph.json": json.dumps(index)}, graphs=self._graphs + 1)
 
-    def add_run(self, run: Data) -> None:
-        """All that is not about one graph."""
+    def add_all(self, run: Data) -> None:
+        for graph in run["graphs"]:
+            self.add_graph(graph)
         self._write({"run.json": json.dumps({**run, "graphs": []})}, self._graphs)
 
     def _write(self, files: dict[str, str], graphs: int) -> None:
@@ -97,7 +105,7 @@ class DumpFolder:
         except OSError as error:
             reason = error.strerror or error
             raise InputError(
-                f"cannot write to {self.path}: {reason}; choose another folder"
+                f"cannot write to {self._shown}: {reason}; choose another folder"
             ) from None
 
 
@@ -107,11 +115,9 @@ def read_dump(path: Path) -> Data:
         path = path / "rank0"
     manifest = _read_manifest(path)
 
-    def text(name: str) -> str:
-        return _inside(path, name).read_text(encoding="utf-8")
-
+    text = _Reader(path).text
     with reading(path):
-        graphs = [json.loads(text(f"graph{n}/graph.json")) for n in range(manifest["graphs"])]
+        graphs = [_parsed(text(f"graph{n}/graph.json")) for n in range(manifest["graphs"])]
         for graph in graphs:
             add_missing_fields(graph)
             graph["code"] = {name: text(file) for name, file in graph["code"].items()}
@@ -119,8 +125,43 @@ def read_dump(path: Path) -> Data:
                 stage["graph"] = text(stage["graph"]).removesuffix("\n")
                 if stage["graph"].count("\n") + 1 != max(len(stage["places"]), 1):
                     raise ValueError(f"the graph after {stage['name']} is cut short")
-        run = json.loads(text("run.json")) if "run.json" in manifest["files"] else {}
+        run = _parsed(text("run.json")) if "run.json" in manifest["files"] else {}
         return {**run, "version": VERSION, "graphs": graphs}
+
+
+class _Reader:
+    """Refuses a file before reading it, if the dump would then be over the limit."""
+
+    def __init__(self, folder: Path) -> None:
+        given = os.environ.get(_LIMIT_VARIABLE, "").strip() or str(_MOST_MIB)
+        if not given.isdecimal():
+            raise InputError(f"{_LIMIT_VARIABLE} takes a whole number of MiB, not {given!r}")
+        self._folder, self._most_mib, self._bytes = folder, int(given), 0
+
+    def text(self, name: str) -> str:
+        path = self._folder / name if name == MANIFEST else _inside(self._folder, name)
+        if not path.is_file():
+            raise FileNotFoundError(f"it has no file {name}")
+        self._bytes += path.stat().st_size
+        if self._bytes > self._most_mib << 20:
+            raise InputError(
+                f"the dump in {self._folder} is over the limit of {self._most_mib} MiB; if it is "
+                f"sound, raise {_LIMIT_VARIABLE}, or make it again with --stage or --module"
+            )
+        return path.read_text(encoding="utf-8")
+
+
+def _parsed(text: str) -> Any:
+    """Refuses numbers and characters that no run can have written."""
+
+    def whole(digits: str) -> int:
+        if len(digits) > _MOST_DIGITS:
+            raise ValueError(f"a number has {len(digits)} digits")
+        return int(digits)
+
+    parsed = json.loads(text, parse_int=whole)
+    json.dumps(parsed, ensure_ascii=False).encode(errors="surrogateescape")
+    return parsed
 
 
 @contextlib.contextmanager
@@ -130,7 +171,7 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except _SIGNS_OF_DAMAGE as error:
         reason = f"{type(error).__name__}: {error}"
         raise InputError(f"the dump in {path} is damaged ({reason}); make it again") from None
 
@@ -141,7 +182,7 @@ def _read_manifest(path: Path) -> Data:
             f"{path} is not a dump folder; make one with: fxcast dump -o DIR script.py"
         )
     with reading(path):
-        manifest: Data = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
+        manifest: Data = _parsed(_Reader(path).text(MANIFEST))
         if manifest.get("format") != _FORMAT:
             raise InputError(f"{path / MANIFEST} is not fxcast's; name another folder")
         if manifest["version"] != VERSION:

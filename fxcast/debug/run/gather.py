@@ -1,9 +1,7 @@
 """Runs a program with fxcast in the place of its backend, and gathers the data of the run."""
 
-import contextlib
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,16 +10,16 @@ from torch import fx
 
 from fxcast.backend import compile_graph
 from fxcast.debug import compat
-from fxcast.debug.data import VERSION, Data, sources_of
-from fxcast.debug.record.recording import recording
-from fxcast.debug.record.summary import summarize
+from fxcast.debug.data import Data
+from fxcast.debug.run.observation import Observation
+from fxcast.debug.run.peers import with_peers
 from fxcast.debug.run.preview import preview_on_cuda
 from fxcast.debug.run.program import Program
 from fxcast.debug.run.training import Training
-from fxcast.debug.watch.monitor import Monitor
 from fxcast.debug.watch.shadow import shadowed
 from fxcast.options import parse_options
 from fxcast.passes.graph.origin import is_torch
+from fxcast.plan_file import read_plan
 
 Backend = Callable[..., Callable[..., Any]]
 
@@ -31,44 +29,31 @@ def gather(
     *,
     steps: int | None = None,
     watch_values: bool = False,
+    plans: bool = False,
     on_cuda: bool = False,
     progress: Callable[[str], None],
 ) -> tuple[Data, int]:
     """The run, and the program's exit status. This changes torch for the rest of the process."""
     training = Training(steps)
-    training.install()
+    observation, traffic = Observation(training, watch_values, plans), _watch_traffic()
     training.on_step.append(lambda _: _report_step(training.steps + 1, progress))
-    traffic = _watch_traffic()
-    monitor = Monitor(training) if watch_values else None
     backend: Backend = functools.partial(_preview, progress) if on_cuda else compile_graph
-    if monitor:
-        compat.whole_graphs_under_ddp()
-        backend = functools.partial(shadowed, monitor, progress)
+    if monitor := observation.monitor:
+        backend = functools.partial(shadowed, lambda: monitor, progress)
 
-    with recording() as records:
+    def fxcast(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+        progress(f"compiling graph {len(observation.records)}")
+        if observation.planner:
+            observation.planner.in_use |= read_plan((options.get("options") or {}).get("precision"))
+        count = observation.coverage.wrapper_for(module)
+        with compat.without_modes():
+            return count(backend(module, inputs, **options))
 
-        def fxcast(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
-            progress(f"compiling graph {len(records)}")
-            return backend(module, inputs, **options)
-
-        _take_over_compile(fxcast)
-        with compat.OpWatcher(monitor.watch) if monitor else contextlib.nullcontext():
-            status = program.run()
-
-    run: Data = {
-        "version": VERSION,
-        "graphs": [summarize(record) for record in records],
-        # DeepSpeed has a loss scaler of its own.
-        "training": {
-            "steps": training.steps,
-            "scaled": bool(training.scale) or "deepspeed" in sys.modules,
-        },
-        "comms": traffic(),
-    }
-    if monitor:
-        seen = run["numerics"] = monitor.to_dict()
-        run["sources"] = sources_of([one["source"] for one in (*seen["faults"], *seen["casts"])])
-    return run, status
+    _take_over_compile(fxcast)
+    with observation.running():
+        status = program.run()
+    run = observation.to_dict() | {"comms": traffic()}
+    return with_peers(run) if monitor else run, status
 
 
 def _report_step(number: int, progress: Callable[[str], None]) -> None:

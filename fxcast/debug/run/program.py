@@ -8,6 +8,7 @@ import re
 import runpy
 import signal
 import sys
+import threading
 import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from fxcast.debug.errors import InputError
+from fxcast.debug.record.folder import rank
 
 AUTOCAST_DTYPES = {
     "bf16": "bfloat16",
@@ -54,9 +56,17 @@ class Program:
 
     def run(self) -> int:
         """The program's exit status. What it raises is printed as Python would print it."""
+        process = os.getpid()
+        status = self._status()
+        if os.getpid() != process:  # a forked child, which has nothing to report
+            sys.exit(status)
+        return status
+
+    def _status(self) -> int:
         try:
             with _ending_on_sigterm():
                 self._run()
+                threading._shutdown()  # type: ignore[attr-defined]  # waits as Python does
         except InputError:
             raise
         except SystemExit as leaving:
@@ -171,7 +181,8 @@ def _ending_on_sigterm() -> Iterator[None]:
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        # A rank that ends with findings has the launcher stop the others, which still report.
+        signal.signal(signal.SIGTERM, before if rank() is None else signal.SIG_IGN)
 
 
 def _print_traceback(error: BaseException) -> None:

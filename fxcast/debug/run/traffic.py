@@ -11,7 +11,7 @@ from torch import Tensor
 from fxcast.codegen.formats import dtype_name
 from fxcast.debug import compat
 from fxcast.debug.data import Data
-from fxcast.debug.watch.sites import frames, is_users
+from fxcast.debug.watch.sites import frames, is_users, lies_in
 from fxcast.distributed import channel, ddp, fsdp, functions, ledger
 
 # The innermost frame that lies in one of these modules or packages names the caller.
@@ -46,7 +46,7 @@ class Traffic:
     ) -> None:
         stack = list(frames(sys._getframe(2)))
         # The exchanges that make up a compressed collective are counted with it.
-        if any(_lies_in(frame, channel.__name__) for frame in stack):
+        if any(lies_in(frame, channel.__name__) for frame in stack):
             return
         for dtype in dict.fromkeys(one.dtype for one in tensors if not one.is_meta):
             dense = (one.coalesce().values() if one.is_sparse else one for one in tensors)
@@ -70,7 +70,7 @@ class Traffic:
     ) -> None:
         by, source = None, ""
         for frame in stack:
-            by = by or next((who for home, who in _CALLERS.items() if _lies_in(frame, home)), None)
+            by = by or next((who for home, who in _CALLERS.items() if lies_in(frame, home)), None)
             if is_users(frame):
                 source = f"{frame.f_code.co_filename}:{frame.f_lineno}"
                 break
@@ -83,7 +83,3 @@ class Traffic:
         )
         with self._lock:
             self._totals[key].update(calls=1, bytes_before=before, bytes_after=after)
-
-
-def _lies_in(frame: FrameType, package: str) -> bool:
-    return f"{frame.f_globals.get('__name__')}.".startswith(f"{package}.")

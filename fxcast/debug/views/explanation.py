@@ -8,13 +8,13 @@ from rich.text import Text
 from fxcast.debug.data import VERSION, Data, every
 from fxcast.debug.text import (
     NOTHING_COMPILED,
-    any_layer,
     counted,
     heading,
     line,
     short,
     size,
     table,
+    with_layers_alike,
 )
 from fxcast.passes.verdicts import Fate, Verdict
 
@@ -33,6 +33,7 @@ def as_data(run: Data) -> Data:
     return {
         "version": VERSION,
         "graphs": len(graphs),
+        "coverage": run.get("coverage"),
         "ambient": [graph["ambient"] for graph in graphs],
         "ambient_regions": [graph.get("ambient_regions", []) for graph in graphs],
         "cast_counts": cast_counts(run),
@@ -60,10 +61,12 @@ def _kept(graphs: list[Data]) -> list[Data]:
 
 
 def as_text(run: Data) -> Iterator[Text]:
-    if not run["graphs"]:
-        yield line(NOTHING_COMPILED)
-        return
     data = as_data(run)
+    if not run["graphs"]:
+        yield from list(_left_in_eager(data["coverage"])) or [line(NOTHING_COMPILED)]
+        return
+    for kind in ("regions", "ops", "casts", "saved", "kept", "rewritten", "skipped"):
+        data[kind] = with_layers_alike(data[kind])
     yield from _first_screen(data)
     if data["regions"]:
         yield from heading("Autocast regions, as written and as folded")
@@ -113,6 +116,10 @@ def _first_screen(data: Data) -> Iterator[Text]:
     breaks, casts = data["graph_breaks"], data["casts"]
     inside = sum(one["in_region"] for one in breaks)
     yield line(f"Graphs: {data['graphs']}; breaks: {len(breaks)}, {inside} inside a region", "bold")
+    if data["coverage"] and (share := data["coverage"]["compiled_share"]) is not None:
+        yield line(f"Compiled: {share:.0%} of the forward's matrix work", "red" * (share < 0.5))
+        yield from _largest_in_eager(data["coverage"]["in_eager"])
+    yield from _left_in_eager(data["coverage"])
     ambient = dict.fromkeys(map(_ambient, data["ambient"], data["ambient_regions"]))
     yield line(f"Caller's autocast: {'; '.join(ambient)}")
     yield line(f"Regions: {tally([one['verdict'] for one in data['regions']])}")
@@ -137,6 +144,24 @@ def _first_screen(data: Data) -> Iterator[Text]:
             (*_place(one), one["conversion"], size(one["bytes"]), one["fate"]) for one in largest
         ]
         yield from table(("source", "module", "cast", "bytes", "fate"), rows)
+
+
+def _largest_in_eager(modules: list[Data]) -> Iterator[Text]:
+    shares = Counter[str]()
+    for one in with_layers_alike(modules):
+        shares[one["module"]] += one["share"]
+    if largest := shares.most_common(_FIRST_SCREEN_ROWS):
+        yield line(f"In eager: {', '.join(f'{name} ({share:.0%})' for name, share in largest)}")
+
+
+def _left_in_eager(coverage: Data | None) -> Iterator[Text]:
+    for one in coverage["fallbacks"] if coverage else ():
+        yield line(fallback_text(one), "red")
+        yield line(f"  Cure: {one['cure']}")
+
+
+def fallback_text(one: Data) -> str:
+    return f"Dynamo left {one['function']} in eager, at {short(one['source'])}: {one['why']}"
 
 
 def _ambient(precision: str, regions: list[str]) -> str:
@@ -173,4 +198,4 @@ def _totals(saved: list[Data]) -> list[str]:
 
 
 def _place(entry: Data) -> tuple[str, str]:
-    return short(entry["source"]), any_layer(entry["module"])
+    return short(entry["source"]), entry["module"]

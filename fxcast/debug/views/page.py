@@ -1,5 +1,6 @@
 """`report`: a dump as one HTML page that needs nothing else."""
 
+import html
 import json
 from pathlib import Path
 
@@ -13,12 +14,19 @@ def write_page(run: Data, path: Path) -> None:
     try:
         if path.exists() and not path.read_bytes().startswith(_MARK.encode()):
             raise InputError(f"{path} is not a report of fxcast's; choose another with -o")
-        path.write_text(_html(run), encoding="utf-8")
+        path.write_text(_page(run), encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}; choose another with -o") from None
 
 
-def _html(run: Data) -> str:
+def as_frame(run: Data) -> str:
+    """For a notebook. A frame keeps the page's styles and its script apart from the notebook's."""
+    style = "width: 100%; height: 720px; border: 1px solid #d5d9de"
+    page = html.escape(_page(run))
+    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
+
+
+def _page(run: Data) -> str:
     texts: dict[str, int] = {}  # most passes leave a graph as it was
     sources = dict(run.get("sources", {}))
     graphs = []
@@ -33,6 +41,7 @@ def _html(run: Data) -> str:
         "texts": list(texts),
         "sources": sources,
         "numerics": run.get("numerics"),
+        "coverage": run.get("coverage"),
     }
     # With no "<" in it, nothing of the user's can end the script element. The page then only
     # ever shows it through textContent.

@@ -1,195 +1,232 @@
-"""Watches each op of a running program for values that overflow, vanish or become NaN.
+"""Watches each op of a running program for values that are not finite.
 
-A tensor that is not finite is tainted with the event that made it so. Ops that only pass such
-values on are therefore never blamed, and harm that shows later is traced to where it began.
+Such a tensor is tainted with the event that made it so, and ops that only pass it on hand on the
+taint. An event is a fault once its taint reaches a loss, an output, a gradient or a weight.
 """
 
 import math
+import threading
 import weakref
-from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fxcast.codegen.formats import Format, dtype_name, format_of, is_exact
 from fxcast.debug import compat
 from fxcast.debug.data import Data
 from fxcast.debug.run.training import Training
 from fxcast.debug.watch.call import CASTS, Call, floats
-from fxcast.debug.watch.events import Event, Events
-from fxcast.debug.watch.ranges import CastRange, extremes, finite_extremes, in_fp32, relative_error
+from fxcast.debug.watch.events import Event, Events, Finding
+from fxcast.debug.watch.measures import Measures
+from fxcast.debug.watch.ranges import extremes, is_finite
 from fxcast.debug.watch.sites import Site, Sites
+from fxcast.debug.watch.taints import Taints
+from fxcast.debug.watch.updates import Updates
 
-# An op whose results are all subnormal has underflowed if it is this far from fp32's.
-_UNDERFLOW_ERROR = 0.1
-
-_FILLS = ("full", "fill", "scalar_tensor", "masked_fill", "index_fill", "lift_fresh", "new_full")
 # A mask is built by these, with log(0) or with a constant that the dtype may not hold.
 _MASK_STEPS = (*CASTS, "add", "add_", "sub", "mul", "where", "log")
 _ABSORBERS = ("softmax", "attention", "logsumexp", "topk", "sort", "max")
 _UNINITIALIZED = ("empty", "resize", "set_")
+# Their ops only move values, and their results may not be ready when they return.
+_MOVERS = ("c10d", "_c10d_functional", "_dtensor", "fsdp", "symm_mem", "inductor", "fxcast")
 
-
-@dataclass
-class _OpError:
-    """One op at one place in the program, against the same op in fp32."""
-
-    visits: int = 0
-    largest: float = 0.0
+Runner = Callable[[Any, Any, Any, Site], Any]
 
 
 class Monitor:
-    def __init__(self, training: Training) -> None:
-        self.events, self.training = Events(), training
+    def __init__(self, training: Training, run: Runner | None = None) -> None:
+        """`run(op, args, kwargs, site)` runs each op, for a caller who wants to see it too."""
+        self.events, self.training, self.sites = Events(), training, Sites()
+        self.measures = Measures(self.events)
         self.latest: Event | None = None
         """The newest event that is not intended."""
-        self._sites = Sites()
-        self._taints: weakref.WeakKeyDictionary[torch.UntypedStorage, Event] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._casts: dict[tuple[Site, str], CastRange] = {}
-        self._errors: dict[tuple[Site, str, str], _OpError] = defaultdict(_OpError)
-        training.on_step.append(
-            lambda skipped: self.events.end_step(training.steps, skipped, training.scale)
-        )
+        self.unwatched: dict[str, None] = {}
+        self.lock = threading.RLock()
+        self._run = run or (lambda op, args, kwargs, _: op(*args, **kwargs))
+        self._taints = Taints(self.events.convict)
+        self._received: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._has_peers = False
+        self._updates = Updates(self.events, self._taints, self.sites, training)
+        training.on_loss.append(self._quietly(self._saw_losses))
+        training.on_gradients.append(self._quietly(self._saw_gradients))
+        training.before_update.append(self._quietly(self._updates.before))
+        training.after_update.append(self._quietly(self._updates.after))
+        training.on_step.append(self._quietly(self._end_step))
 
     def watch(self, op: Any, args: Any, kwargs: Any) -> Any:
-        name = compat.op_name(op)
-        site = self._sites.current()
-        result = op(*args, **kwargs)
-        is_free = not name or (op.is_view and name not in ("lift_fresh", "to"))
-        if not is_free and not any(part in name for part in _UNINITIALIZED):
-            with torch.no_grad():
-                self._inspect(op, name, site, args, kwargs, result)
-        elif not name and self._taints:
-            self._pass_taint_on(floats((args, kwargs)), floats(result))
+        with self.lock:
+            site = self.sites.current()
+        result = self._run(op, args, kwargs, site)
+        # An optimizer is judged by its whole step, which may be one fused op.
+        is_updating = self.training.is_in_update and not (
+            site.is_in_module or site.phase == "backward" or torch.is_grad_enabled()
+        )
+        if not is_updating:
+            with self.lock, torch.no_grad():
+                try:
+                    self._inspect(op, site, args, kwargs, result)
+                except Exception as error:  # the program must go on as it would without us
+                    self.unwatched[f"{op}, whose check failed with {type(error).__name__}"] = None
         return result
 
+    def finish(self) -> None:
+        with self.lock:
+            self._taints.finish()
+            self._updates.finish()
+            self.events.end_step(self.training.steps, is_handled=False)
+
     def to_dict(self) -> Data:
-        errors: list[Data] = [
-            site._asdict() | {"op": op, "dtype": dtype, "error": error.largest}
-            for (site, op, dtype), error in self._errors.items()
-        ]
-        casts = self._casts.items()
-        return {
-            "steps": self.training.steps,
-            "faults": self.events.with_verdict("fault"),
-            "masks": self.events.with_verdict("mask"),
-            "skipped_steps": self.events.with_verdict("skipped step"),
-            "casts": [
-                site._asdict() | {"conversion": name} | one.to_dict() for (site, name), one in casts
-            ],
-            "errors": sorted(errors, key=lambda one: -one["error"])[:50],
-        }
+        with self.lock:
+            return {
+                "steps": self.training.steps,
+                "is_scaled": self.training.scale is not None,
+                **self.events.to_dict(),
+                **self.measures.to_dict(),
+                "unwatched": list(self.unwatched),
+            }
 
-    def _inspect(self, op: Any, name: str, site: Site, args: Any, kwargs: Any, result: Any) -> None:
+    def _quietly(self, listener: Callable[..., None]) -> Callable[..., None]:
+        def call(*args: Any) -> None:
+            with self.lock, compat.without_modes(), torch.no_grad():
+                listener(*args)
+
+        return call
+
+    def _saw_losses(self, losses: list[Tensor]) -> None:
+        for loss in floats(list(map(compat.local, losses))):
+            if (event := self._taints.event_of(loss)) and not is_finite(loss):
+                self.events.convict(event, "the loss")
+
+    def _saw_gradients(self) -> None:
+        for event in self._taints.left_by_backward():
+            self.events.convict(event, "a gradient")
+
+    def _end_step(self, skipped: bool) -> None:
+        # At a scale of 1 the gradients themselves are too large, and skipping cannot mend that.
+        self.events.end_step(self.training.steps, skipped and (self.training.scale or 0) > 1)
+
+    def _inspect(self, op: Any, site: Site, args: Any, kwargs: Any, result: Any) -> None:
+        name = compat.op_name(op)
+        if name and op.is_view and name not in ("lift_fresh", "to"):
+            return
+        if any(part in name for part in _UNINITIALIZED):
+            return
+        written = compat.written_by(op, args, kwargs) if result is None else result
+        if op.namespace in _MOVERS:
+            self._pass_on(op, site, (args, kwargs), written)
+            return
+        inputs, outputs = floats((args[1:] if name == "copy_" else args, kwargs)), floats(written)
+        if not outputs:
+            self._note_unreadable(written)
         # Attention's other results hold -inf or padding by design.
-        outputs = floats(args[0] if result is None else result)
-        if "attention" in name and "backward" not in name:
+        if "attention" in (name := name or str(op)) and "backward" not in name:
             del outputs[1:]
-        inputs = floats((args[1:] if name == "copy_" else args, kwargs))
+        bad = self._tainted(inputs, site, bool(outputs) and not name.endswith("_like"))
         for position, output in enumerate(outputs):
+            call = Call(op, name, site, args, kwargs, inputs, output, position, self.training.steps)
             least, greatest = extremes(output)
-            largest = max(-least, greatest)
-            call = Call(op, name, site, args, kwargs, inputs, output, self.training.steps)
-            if not math.isfinite(largest):
-                self._taints[output.untyped_storage()] = self._blame(call, least, greatest)
-                largest = math.nan
+            overflowed = False
+            if not (math.isfinite(least) and math.isfinite(greatest)):
+                made = "nan" if math.isnan(least) else "inf" if greatest == math.inf else "-inf"
+                event = self._blame(call, bad, made)
+                overflowed = "overflow" in event.kind and not bad
+                is_aside = position > 0 and isinstance(result, tuple)  # such as a norm's statistics
+                self._taints.put(output, event, site, is_used=is_aside)
+                self._check_written(call, event)
             elif self._taints:
-                self._note_absorbed(call)
-            format = format_of(output.dtype)
-            if format and format.bits < 32 and position == 0:
-                self._measure(call, format, largest)
+                self._note_absorbed(call, bad)
+            if position == 0:
+                self.measures.add(call, least, greatest, overflowed)
 
-    def _blame(self, call: Call, least: float, greatest: float) -> Event:
+    def _tainted(self, inputs: list[Tensor], site: Site, computes: bool) -> dict[Tensor, Event]:
+        if not self._taints:
+            return {}
+        events = {one: self._taints.event_of(one) for one in inputs}
+        bad = {one: event for one, event in events.items() if event and not is_finite(one)}
+        for one in bad:
+            self._taints.read(one, site, computes)
+        return bad
+
+    def _blame(self, call: Call, bad: dict[Tensor, Event], made: str) -> Event:
         """The event behind an output that is not finite."""
-        made = "nan" if math.isnan(least) else "inf" if greatest == math.inf else "-inf"
-        earlier = [event for event in map(self._taint_of, call.inputs) if event]
-        for event in earlier:
-            # A forward -inf may still prove to be a mask.
-            is_open = event.made == "-inf" and event.phase == "forward" and made != "-inf"
-            if event.verdict not in ("mask", "constant") and not is_open:
-                return event
-        if earlier and made == "nan":
-            return self._infinity_became_nan(call, earlier[0])
-        if earlier:
-            return earlier[0]
-        if call.name.startswith(_FILLS) or call.has_infinite_scalar():
-            return self.events.add(call.event("constant", made, verdict="constant"))
-
-        kind = call.diagnose()
-        # An overflow on another rank arrives with the reduced gradients.
-        if kind == "bad input" and (self.training.is_in_backward or "unscale" in call.name):
-            kind = "gradient overflow"
-        if kind == "bad input" and made == "-inf":
-            return self.events.add(call.event("constant", made, verdict="constant"))
-        event = self.latest = self.events.add(call.event(kind, made))
-        if kind == "gradient overflow" and self.training.scale is not None:
-            self.events.await_scaler(event)
-        return event
-
-    def _infinity_became_nan(self, call: Call, origin: Event) -> Event:
-        if origin.made == "nan":
+        if call.ignores_every_label():
+            return self._new(call.event("every label is ignored", made))
+        if not bad:
+            return self._first_cause(call, made)
+        # Of several, the earliest that is no mask.
+        origin = min(_carried(call, bad), key=lambda event: (event.may_be_a_mask, event.number))
+        if made != "nan" or origin.made == "nan" or not origin.may_be_a_mask:
             return origin
         if origin.kind == "constant":
             kind = "masked row" if "softmax" in call.name else "invalid operation"
-            origin = self.events.add(call.event(kind, "nan"))
-        else:
-            origin.made = f"{origin.made}, which {call.name} turned into nan"
-            origin.verdict = "fault"
+            return self._new(call.event(kind, "nan"))
+        origin.made = f"{origin.made}, which {call.name} turned into nan"
         self.latest = origin
         return origin
 
-    def _note_absorbed(self, call: Call) -> None:
+    def _first_cause(self, call: Call, made: str) -> Event:
+        untainted = [] if call.is_constant() else call.bad_inputs()
+        is_gradient = self.training.is_in_backward or "unscale" in call.name
+        if call.is_constant() or (untainted and made == "-inf" and not is_gradient):
+            return call.event("constant", made)
+        if "unscale" in call.name or (untainted and is_gradient and self._has_peers):
+            kind = "value from another rank" if self._has_peers else "gradient overflow"
+        elif any(one.untyped_storage() in self._received for one in untainted):
+            kind = "value from another rank"
+        else:
+            kind = call.diagnose() if not untainted else "bad input"
+        event = self._new(call.event(kind, made))
+        can_be_skipped = is_gradient and kind != "invalid operation"
+        event.is_scaled = can_be_skipped and self.training.scale is not None
+        for one in untainted:
+            self._taints.put(one, event, call.site, is_used=True)
+        return event
+
+    def _new(self, event: Event) -> Event:
+        self.events.file(event, Finding.HARMLESS)
+        self.latest = event
+        return event
+
+    def _check_written(self, call: Call, event: Event) -> None:
+        if "unscale" in call.name:
+            self.events.convict(event, "a gradient")
+        elif isinstance(call.output, nn.Parameter) and event.kind != "constant":
+            self.events.convict(event, "a weight")
+
+    def _note_absorbed(self, call: Call, bad: dict[Tensor, Event]) -> None:
         if any(part in call.name for part in _ABSORBERS):
-            for event in filter(None, map(self._taint_of, call.inputs)):
-                is_mask = event.kind == "constant" or (
-                    event.op in _MASK_STEPS and event.phase == "forward"
-                )
-                if is_mask and event.made == "-inf":
-                    event.verdict = "mask"
-        storage = call.output.untyped_storage()
-        if storage.nbytes() == call.output.nbytes:
-            self._taints.pop(storage, None)
+            for event in bad.values():
+                if event.made == "-inf" and (event.kind == "constant" or event.op in _MASK_STEPS):
+                    self.events.file(event, Finding.MASK)
+        self._taints.clear(call.output)
 
-    def _measure(self, call: Call, format: Format, largest: float) -> None:
-        """The statistics of a narrow result, and the losses that leave it finite."""
-        is_cast = call.name in CASTS and len(call.inputs) == 1
-        if is_cast and is_exact(call.inputs[0].dtype, format.dtype):
-            return
-        if is_cast and call.inputs[0].shape == call.output.shape:
-            self._measure_cast(call, format, largest)
-        seen = self._errors[call.site, call.name, format.name]
-        seen.visits += 1
-        # Running an op twice is dear, so it is done at visits 1, 2, 4, 8 and so on.
-        is_due = seen.visits.bit_count() == 1 and not is_cast
-        is_tiny = largest < format.smallest_normal
-        exact = None
-        if call.inputs and (is_due or is_tiny):
-            exact = call.inputs[0] if is_cast else in_fp32(call.op, call.args, call.kwargs)
-        if exact is not None and exact.shape == call.output.shape:
-            error = relative_error(call.output, exact)
-            seen.largest = max(seen.largest, error)
-            if is_tiny and error >= _UNDERFLOW_ERROR:
-                kind = "gradient underflow" if call.site.phase == "backward" else "underflow"
-                self.events.add(call.event(kind, f"values that are {error:.0%} off"))
+    def _pass_on(self, op: Any, site: Site, read: Any, written: Any) -> None:
+        # Of any dtype, since floats may travel as bytes.
+        inputs, outputs = (
+            list(filter(compat.is_plain, compat.leaves(one))) for one in (read, written)
+        )
+        if "c10d" in op.namespace or any(one.untyped_storage() in self._received for one in inputs):
+            self._has_peers = True
+            self._received.update(one.untyped_storage() for one in outputs)
+        for one in inputs:
+            if event := self._taints.event_of(one):
+                for each in (one, *outputs):
+                    self._taints.put(each, event, site, is_used=True)
 
-    def _measure_cast(self, call: Call, format: Format, largest: float) -> None:
-        (source,) = call.inputs
-        if not largest < format.largest:
-            largest = max(map(abs, finite_extremes([source]) or [0]))
-            # Values within half a step of the limit round to it; larger ones saturate.
-            rounds_down = largest < format.largest * (1 + 2.0 ** -(format.mantissa_bits + 1))
-            if not rounds_down and call.output.untyped_storage() not in self._taints:
-                self.events.add(call.event("saturation", f"±{format.largest:g}"))
-        key = (call.site, f"{dtype_name(source.dtype)} -> {format.name}")
-        self._casts.setdefault(key, CastRange(format)).add(source, call.output, largest)
+    def _note_unreadable(self, written: Any) -> None:
+        for one in compat.leaves(written):
+            if isinstance(one, Tensor) and one.is_floating_point() and not one.is_meta:
+                if one.layout != torch.strided or one.is_nested:
+                    self.unwatched["sparse, nested and other tensors without strides"] = None
+                elif not (one.is_cpu or one.is_cuda):
+                    self.unwatched[f"tensors on {one.device.type}"] = None
 
-    def _taint_of(self, tensor: Tensor) -> Event | None:
-        return self._taints.get(tensor.untyped_storage())
 
-    def _pass_taint_on(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        for event in filter(None, map(self._taint_of, inputs)):
-            self._taints.update(dict.fromkeys((one.untyped_storage() for one in outputs), event))
+def _carried(call: Call, bad: dict[Tensor, Event]) -> list[Event]:
+    """The events whose values are in the result. `where` may discard those of one operand."""
+    if len(set(bad.values())) > 1 and torch.Tag.pointwise in getattr(call.op, "tags", ()):
+        harmed = ~call.output.float().isfinite()
+        overlaps = (one for one in bad if (harmed & ~one.float().isfinite()).any())
+        return [bad[one] for one in overlaps] or list(bad.values())
+    return list(bad.values())

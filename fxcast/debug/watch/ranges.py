@@ -1,4 +1,4 @@
-"""The magnitudes that pass through a cast, and the error of an op, in a fixed amount of memory."""
+"""The magnitudes that pass through an op, and its error, in a fixed amount of memory."""
 
 import math
 from collections import Counter
@@ -13,6 +13,7 @@ from fxcast.debug import compat
 from fxcast.debug.data import Data
 
 _SAMPLE = 1 << 14
+_POINTS_OF_HISTORY = 64
 
 
 def extremes(tensor: Tensor) -> tuple[float, float]:
@@ -25,20 +26,30 @@ def extremes(tensor: Tensor) -> tuple[float, float]:
     return least.item(), greatest.item()
 
 
+def is_finite(tensor: Tensor) -> bool:
+    return all(map(math.isfinite, extremes(tensor)))
+
+
+def largest_above(tensor: Tensor, floor: float) -> float:
+    """The largest magnitude among the finite values above `floor`."""
+    wide = tensor.float().nan_to_num(0, 0, 0)
+    return max(map(abs, extremes(wide.masked_fill_(wide <= floor, 0))))
+
+
 def finite_extremes(tensors: list[Tensor]) -> list[float] | None:
     finite = [one.double()[one.double().isfinite()] for one in tensors]
     found = [end for one in finite if one.numel() for end in extremes(one)]
     return [min(found), max(found)] if found else None
 
 
-def _sample(tensor: Tensor) -> Tensor:
+def sample(tensor: Tensor) -> Tensor:
     """The same elements of any two tensors of one shape."""
     if tensor.numel() > _SAMPLE:
         order = sorted(range(tensor.dim()), key=lambda dim: -tensor.shape[dim])
         for dim in order:
             step = min(tensor.numel() // _SAMPLE | 1, tensor.shape[dim])
             tensor = tensor[(slice(None),) * dim + (slice(None, None, step),)]
-    return tensor.float()
+    return tensor.to(torch.float32, copy=True)
 
 
 @dataclass
@@ -54,7 +65,7 @@ class CastRange:
     def add(self, source: Tensor, result: Tensor, largest: float) -> None:
         self.calls += 1
         self.largest = max(self.largest, largest)
-        before, after = _sample(source), _sample(result)
+        before, after = sample(source), sample(result)
         counts = before.isfinite() & (before != 0)
         self.flushed += int((counts & (after == 0)).sum())
         tally = torch.bincount(before[counts].frexp().exponent + 148).tolist()
@@ -74,10 +85,33 @@ class CastRange:
         }
 
 
-def in_fp32(op: Any, args: Any, kwargs: Any) -> Tensor | None:
-    """What `op` gives for fp32 copies of its operands, if it may and can be run again."""
-    if compat.mutates(op) or (torch.Tag.nondeterministic_seeded in op.tags and _is_random(op)):
-        return None
+@dataclass
+class History:
+    """The largest magnitude of each step, or of each run of steps once there are many."""
+
+    stride: int = 1
+    peaks: dict[int, float] = field(default_factory=dict)
+
+    def add(self, step: int, largest: float) -> None:
+        first = step - step % self.stride
+        self.peaks[first] = max(self.peaks.get(first, 0.0), largest)
+        if len(self.peaks) > _POINTS_OF_HISTORY:
+            finer, self.peaks, self.stride = self.peaks, {}, 2 * self.stride
+            for point in finer.items():
+                self.add(*point)
+
+    def to_dict(self, format: Format) -> Data:
+        largest = max(self.peaks.values())
+        return {
+            "largest": largest,
+            "limit": format.largest,
+            "headroom": format.largest / largest if largest else None,
+            "history": [list(point) for point in self.peaks.items()],
+        }
+
+
+def widened(arguments: Any) -> Any:
+    """An op's arguments, for running it in fp32."""
 
     def widen(one: Any) -> Any:
         if isinstance(one, Tensor) and one.is_floating_point():
@@ -85,14 +119,22 @@ def in_fp32(op: Any, args: Any, kwargs: Any) -> Tensor | None:
             return one.to(torch.float32, copy=one.dim() == 1)
         return torch.float32 if isinstance(one, torch.dtype) and one.is_floating_point else one
 
+    return compat.map_leaves(widen, arguments)
+
+
+def in_fp32(op: Any, args: Any, kwargs: Any, position: int) -> Tensor | None:
+    """What `op` gives for fp32 copies of its operands, if it may and can be run again."""
+    if not compat.op_name(op) or compat.mutates(op):
+        return None
+    if torch.Tag.nondeterministic_seeded in op.tags and _is_random(op):
+        return None
     try:
-        args, kwargs = compat.map_leaves(widen, (args, kwargs))
+        args, kwargs = widened((args, kwargs))
         results = compat.leaves(op(*args, **kwargs))
-    except (RuntimeError, NotImplementedError):
-        return None  # such as a kernel that exists only for 16 bits
-    return next(
-        (one for one in results if isinstance(one, Tensor) and one.is_floating_point()), None
-    )
+    except (RuntimeError, TypeError, ValueError):
+        return None  # such as a kernel that exists only for narrow dtypes
+    wide = [one for one in results if isinstance(one, Tensor) and one.is_floating_point()]
+    return wide[position] if position < len(wide) else None
 
 
 def _is_random(op: Any) -> bool:
@@ -101,7 +143,7 @@ def _is_random(op: Any) -> bool:
 
 
 def relative_error(result: Tensor, exact: Tensor) -> float:
-    result, exact = _sample(result).double(), _sample(exact).double()
+    result, exact = sample(result).double(), sample(exact).double()
     counts = exact.isfinite() & result.isfinite()
     error = float((result - exact)[counts].norm() / exact[counts].norm())
     return error if math.isfinite(error) else 0.0

@@ -8,20 +8,25 @@ effects may reach further, such as by a collective or a custom op, gets no secon
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.fx.traceback
 from torch import Tensor, fx
 
+from fxcast import driver
 from fxcast.backend import compile_graph
 from fxcast.codegen.formats import dtype_name
 from fxcast.debug import compat
+from fxcast.debug.record.recording import recording
 from fxcast.debug.watch.call import floats
 from fxcast.debug.watch.events import Event
+from fxcast.debug.watch.lossy import MeasuringInterpreter, roundings_in
 from fxcast.debug.watch.monitor import Monitor
-from fxcast.debug.watch.ranges import extremes, finite_extremes
+from fxcast.debug.watch.ranges import finite_extremes, is_finite
+from fxcast.debug.watch.sites import Site
+from fxcast.options import parse_options
 from fxcast.passes.graph.autocast_state import ThreadState, preserving_autocast
 from fxcast.passes.graph.nodes import deep_copy
 from fxcast.passes.graph.origin import origin_of
@@ -31,15 +36,19 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def shadowed(
-    monitor: Monitor,
+    current_monitor: Callable[[], Monitor],
     progress: Callable[[str], None],
     module: fx.GraphModule,
     inputs: Sequence[Any],
-    **options: Any,
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    eager = deep_copy(module)
-    with compat.without_modes():
-        compiled = compile_graph(module, inputs, **options)
+    eager, chosen = deep_copy(module), parse_options(mode, options)
+    with compat.without_modes(), recording() as records:
+        driver.apply_plan(eager, inputs, chosen)
+        compiled = compile_graph(module, inputs, mode=mode, options=options)
+    roundings = roundings_in(records)
     obstacles = _obstacles_in(eager, inputs)
     has_run = False
 
@@ -50,6 +59,7 @@ def shadowed(
 
     def call(*args: Any) -> Any:
         nonlocal has_run
+        monitor = current_monitor()
         with compat.without_modes():
             spares = [] if obstacles else _copies(args)
         modes = ThreadState.current(), torch.is_grad_enabled()
@@ -57,7 +67,7 @@ def shadowed(
         # Only a run shows every op: the graph may call functions that Dynamo did not open.
         watcher = contextlib.nullcontext() if has_run else compat.OpWatcher(note)
         with torch.fx.traceback.preserve_node_meta(), watcher:
-            results = fx.Interpreter(eager).run(*args)
+            results = MeasuringInterpreter(eager, monitor, roundings, chosen.scaling).run(*args)
         if not obstacles:
             with compat.without_modes():
                 with _leaving_no_trace(*modes):
@@ -118,8 +128,7 @@ def _copies(args: Sequence[Any]) -> list[Any]:
 @contextlib.contextmanager
 def _leaving_no_trace(autocast: ThreadState, grad_enabled: bool) -> Iterator[None]:
     """Starts from the modes that the graph began in, and then undoes its draws and its modes."""
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.random.fork_rng(gpus), preserving_autocast(), torch.set_grad_enabled(grad_enabled):
+    with compat.keeping_random_state(), preserving_autocast(), torch.set_grad_enabled(grad_enabled):
         autocast.apply()
         yield
 
@@ -135,21 +144,18 @@ def _compare(
     returned = compat.leaves(module.graph.output_node().args)
     for node, result, in_eager, when_fused in zip(returned, results, finite, fused, strict=True):
         if in_eager and not when_fused:
-            origin, step = origin_of(node), monitor.training.steps
-            place = (origin.source, origin.module, "forward", step)
-            event = Event(
-                "overflow",
-                origin.call,
-                dtype_name(result.dtype),
-                *place,
+            origin, dtype = origin_of(node), dtype_name(result.dtype)
+            site, seen = (
+                Site(origin.source, origin.module, "forward"),
                 finite_extremes(floats(args)),
-                "inf or nan",
             )
+            step = monitor.training.steps
+            event = Event("overflow", origin.call, dtype, site, step, seen, "inf or nan")
             event.fusion = (
                 "Only the compiled graph hits this, here or before; eager's rounding hides it."
             )
-            monitor.events.add(event)
+            monitor.events.convict(event, "an output")
 
 
 def _is_finite(result: object) -> bool:
-    return all(abs(end) < float("inf") for one in floats(result) for end in extremes(one.detach()))
+    return all(is_finite(one.detach()) for one in floats(result))

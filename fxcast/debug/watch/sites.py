@@ -1,9 +1,11 @@
 """Where in the user's program the op that is running comes from, forward or backward."""
 
+import enum
 import functools
 import os
 import sys
 import sysconfig
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -16,7 +18,9 @@ from torch import nn
 
 import fxcast
 from fxcast.debug import compat
-from fxcast.passes.graph.origin import is_torch, place_in
+from fxcast.debug.data import Data
+from fxcast.module_tree import unwrapped, with_owners
+from fxcast.passes.graph.origin import frames_in, is_torch, place_in
 
 _REMEMBERED_NODES = 200_000
 _OURS = f"{Path(fxcast.__file__).parent}{os.sep}"
@@ -25,8 +29,21 @@ _STANDARD = sysconfig.get_path("stdlib")
 
 class Site(NamedTuple):
     source: str
+    """The innermost line outside torch."""
     module: str
     phase: str
+    caller: str = ""
+    """If `source` lies in a library, the user's own line that led there."""
+    is_in_module: bool = False
+
+    def to_dict(self) -> Data:
+        return {name: getattr(self, name) for name in ("source", "module", "phase", "caller")}
+
+
+class _Author(enum.Enum):
+    TORCH_OR_PYTHON = enum.auto()
+    LIBRARY = enum.auto()
+    USER = enum.auto()
 
 
 def frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -35,48 +52,85 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def lies_in(frame: FrameType, *packages: str) -> bool:
+    return f"{frame.f_globals.get('__name__')}.".startswith(tuple(f"{one}." for one in packages))
+
+
 def is_users(frame: FrameType) -> bool:
+    """Whether `frame` is the program's, or that of a library other than torch."""
     generated = frame.f_globals.get("__name__", "").startswith("torch.")
-    return not generated and _is_users_file(frame.f_code.co_filename)
+    return not generated and is_users_file(frame.f_code.co_filename)
+
+
+def is_users_file(file: str) -> bool:
+    return _author(file) is not _Author.TORCH_OR_PYTHON
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users_file(file: str) -> bool:
-    is_standard = file.startswith(_STANDARD) and "site-packages" not in file
-    return not (is_torch(file) or is_standard or file.startswith((_OURS, "<")))
+def _author(file: str) -> _Author:
+    is_installed = "site-packages" in file or "dist-packages" in file
+    is_standard = file.startswith(_STANDARD) and not is_installed
+    is_generated = file.startswith("<") and not file.startswith("<ipython-input")
+    if is_torch(file) or is_standard or is_generated or file.startswith(_OURS):
+        return _Author.TORCH_OR_PYTHON
+    return _Author.LIBRARY if is_installed else _Author.USER
 
 
 class Sites:
     def __init__(self) -> None:
-        self._of_nodes: OrderedDict[int, Site] = OrderedDict()
+        # Each thread numbers its autograd nodes by itself.
+        self._of_nodes: OrderedDict[tuple[int, int], Site] = OrderedDict()
+        self._forward_thread = 0
         self._names: weakref.WeakKeyDictionary[nn.Module, dict[int, str]] = (
             weakref.WeakKeyDictionary()
         )
 
     def current(self) -> Site:
         """Call this for every op, since it is how a backward op learns its forward's place."""
+        thread = threading.get_ident()
         # With gradients on inside a backward pass, a checkpoint is running its forward again.
         node = None if torch.is_grad_enabled() else compat.running_autograd_node()
-        if node is not None and node in self._of_nodes:
-            return self._of_nodes[node]
-        source, module = self._from_stack()
-        self._of_nodes.setdefault(compat.newest_autograd_node(), Site(source, module, "backward"))
+        if node is not None:
+            # A GPU's backward runs in a thread of torch's.
+            keys = (thread, node), (self._forward_thread, node)
+            known = self._of_nodes.get(keys[0]) or self._of_nodes.get(keys[1])
+            site = known or self._from_stack()
+            if compat.runs_a_custom_backward():  # which has lines of its own
+                site = site._replace(source=self._from_stack().source or site.source)
+            return site._replace(phase="backward")
+        site, self._forward_thread = self._from_stack(), thread
+        self._of_nodes.setdefault((thread, compat.newest_autograd_node()), site)
         if len(self._of_nodes) > _REMEMBERED_NODES:
             self._of_nodes.popitem(last=False)
-        return Site(source, module, "forward" if node is None else "backward")
+        return site
 
-    def _from_stack(self) -> tuple[str, str]:
-        source, inner = place_in(torch.fx.traceback.get_current_meta())  # inside a Dynamo graph
+    def _from_stack(self) -> Site:
+        meta = torch.fx.traceback.get_current_meta()  # inside a Dynamo graph
+        source, inner = place_in(meta)
+        traced = reversed(frames_in(meta.get("stack_trace") or ""))
+        own = next((f"{file}:{line}" for file, line in traced if _author(file) is _Author.USER), "")
         innermost = outermost = None
         for frame in frames(sys._getframe(2)):
-            if frame.f_code is compat.MODULE_CALL:
+            if (code := frame.f_code) is compat.MODULE_CALL:
                 innermost, outermost = innermost or frame, frame
-            elif not source and is_users(frame):
-                source = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            elif not own:
+                author = _author(code.co_filename)
+                is_wanted = author is _Author.USER or (author is _Author.LIBRARY and not source)
+                if is_wanted and is_users(frame):
+                    line = f"{code.co_filename}:{frame.f_lineno}"
+                    source, own = source or line, line if author is _Author.USER else ""
+        caller = "" if own == source else own
         if innermost is None or outermost is None:
-            return source, inner
-        root, module = outermost.f_locals["self"], innermost.f_locals["self"]
-        if root not in self._names:
-            self._names[root] = {id(one): name for name, one in root.named_modules()}
-        parts = f"{self._names[root].get(id(module), '')}.{inner}".split(".")
-        return source, ".".join(part for part in parts if part not in ("", "_orig_mod"))
+            return Site(source, inner, "forward", caller, bool(meta.get("nn_module_stack")))
+        name = self._names_from(outermost.f_locals["self"]).get(id(innermost.f_locals["self"]), "")
+        return Site(source, unwrapped(f"{name}.{inner}"), "forward", caller, True)
+
+    def _names_from(self, called: nn.Module) -> dict[int, str]:
+        """As in the whole model, of which the program may call only a part."""
+        if called not in self._names:
+            # The search is dear, and some programs make a loss module for each step.
+            has_weights = next(called.parameters(), None) is not None
+            *_, root = with_owners(called) if has_weights else [called]
+            names = {id(one): name for name, one in root.named_modules()}
+            self._names.update(dict.fromkeys(root.modules(), names))
+        return self._names[called]

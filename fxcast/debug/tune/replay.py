@@ -1,0 +1,153 @@
+"""Runs a tape again, with the products of some modules rounded as "precision" would round them."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxcast.codegen.scaling import Scaling, rounded
+from fxcast.debug import compat
+from fxcast.debug.tune.tape import Recorded, Slot, Tape, run_quickly
+
+_Multiplier = Callable[[Recorded, Any], Tensor]
+
+
+class Replay:
+    def __init__(self, tape: Tape, scaling: Scaling) -> None:
+        self._tape, self._scaling = tape, scaling
+        self._rounded_weights: dict[Slot, Tensor] = {}
+        self._losses = dict(tape.losses)
+        # From the last op back: which ones a loss needs, and what each is the last to read.
+        self._ops: list[tuple[int, Recorded, set[int]]] = []
+        needed: set[int] = set()
+        for count in range(max(self._losses), 0, -1):
+            if count in self._losses:
+                needed.add(self._losses[count].memory)
+            one = tape.ops[count - 1]
+            written = one.reads()[:1] if compat.mutates(one.op) else []
+            if any(slot and slot.memory in needed for slot in (*one.results, *written)):
+                read = {slot.memory for slot in one.reads()}
+                self._ops.append((count, one, read - needed))
+                needed |= read
+        self._ops.reverse()
+
+    def products(self) -> Iterator[Recorded]:
+        """Those of a weight by a value that is none, which are what a plan can convert."""
+        return (one for _, one, _ in self._ops if self._is_product(one))
+
+    def losses(self, modules: Collection[str | None] = ()) -> list[float]:
+        def multiply(one: Recorded, args: Any) -> Tensor:
+            if one.module in modules:
+                return self._in_8_bits(one, args)
+            return run_quickly(one.op, args, one.kwargs)  # type: ignore[no-any-return]
+
+        with torch.no_grad():
+            return [loss.item() for loss in self._run(multiply)]
+
+    def sensitivities(self, modules: Collection[str], batches: int) -> Counter[str]:
+        """For each module, the variance that 8 bits in it alone give a batch's relative loss.
+
+        To first order, an error in a row changes the loss by its product with the row's gradient.
+        The mean change is of second order, and is proportional to the same sum of squares.
+        """
+        found, total = Counter[str](), Counter[str]()
+
+        def hear(module: str, error: Tensor, gradient: Tensor) -> None:
+            found.update({module: float((gradient.float() * error).sum(-1).square().sum())})
+
+        def multiply(one: Recorded, args: Any) -> Tensor:
+            result: Tensor = run_quickly(one.op, args, one.kwargs)
+            if one.module is not None and one.module in modules:
+                with torch.no_grad():
+                    error = self._in_8_bits(one, args) - result
+                result = result if result.requires_grad else result.requires_grad_().clone()
+                result.register_hook(functools.partial(hear, one.module, error))
+            return result
+
+        # With hooks, autograd accepts the writes in place of a program that only evaluates.
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_kept, _kept):
+            for _, loss in zip(range(batches), self._run(multiply), strict=False):
+                found.clear()
+                if loss.requires_grad:
+                    loss.backward()
+                total.update(
+                    {name: one / loss.item() ** 2 / batches for name, one in found.items()}
+                )
+        return total
+
+    def _run(self, multiply: _Multiplier) -> Iterator[Tensor]:
+        memories = {number: one.clone() for number, one in self._tape.buffers.items()}
+
+        def tensor_of(slot: Any) -> Any:
+            if not isinstance(slot, Slot):
+                return slot
+            whole = (
+                memories[slot.memory]
+                if slot.memory in memories
+                else self._tape.weights[slot.memory]
+            )
+            layout = slot.shape, slot.strides, slot.offset
+            is_whole = layout == (whole.shape, whole.stride(), whole.storage_offset())
+            return whole if is_whole else whole.as_strided(*layout)
+
+        losses = list(self._losses.items())
+        with compat.keeping_random_state():
+            torch.manual_seed(0)  # every run draws the same dropout
+            for position, (_, one, read_last) in enumerate(self._ops, 1):
+                args, kwargs = compat.map_leaves(tensor_of, (one.args, one.kwargs))
+                is_product = self._is_product(one)
+                result = multiply(one, args) if is_product else run_quickly(one.op, args, kwargs)
+                for slot, tensor in zip(one.results, compat.leaves(result), strict=True):
+                    if slot and not compat.mutates(one.op):
+                        memories[slot.memory] = _laid_out(tensor, slot)
+                for memory in read_last:
+                    memories.pop(memory, None)
+                upcoming = self._ops[position][0] if position < len(self._ops) else float("inf")
+                while losses and losses[0][0] < upcoming:
+                    yield tensor_of(losses.pop(0)[1])
+                    memories = {number: one.detach() for number, one in memories.items()}
+
+    def _is_product(self, one: Recorded) -> bool:
+        if compat.op_name(one.op) not in ("mm", "addmm") or compat.mutates(one.op):
+            return False
+        operands = one.args[-2:]
+        return sum(map(self._is_weight, operands)) == 1 and all(map(torch.Size.numel, _shapes(one)))
+
+    def _is_weight(self, operand: Any) -> bool:
+        return isinstance(operand, Slot) and operand.memory in self._tape.weights
+
+    def _in_8_bits(self, one: Recorded, args: Any) -> Tensor:
+        def operand(slot: Any, rows: Tensor) -> Tensor:
+            if not self._is_weight(slot):
+                return rounded(rows, self._scaling)
+            if slot not in self._rounded_weights:
+                self._rounded_weights[slot] = rounded(rows, self._scaling)
+            return self._rounded_weights[slot]
+
+        *bias, left, right = args
+        matrices = operand(one.args[-2], left), operand(one.args[-1], right.T).T
+        result: Tensor = one.op(*(each.float() for each in bias), *matrices, **one.kwargs)
+        return result.to(left.dtype)
+
+
+def sizes_of(product: Recorded) -> tuple[int, int, int]:
+    """The rows, the length of each sum, and the columns."""
+    (rows, depth), (_, columns) = _shapes(product)
+    return rows, depth, columns
+
+
+def _shapes(product: Recorded) -> list[torch.Size]:
+    return [torch.Size(one.shape) for one in product.args[-2:]]
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    return tensor.detach()
+
+
+def _laid_out(tensor: Tensor, slot: Slot) -> Tensor:
+    if (tensor.stride(), tensor.storage_offset()) == (slot.strides, slot.offset):
+        return tensor
+    return tensor.new_empty_strided(slot.shape, slot.strides).copy_(tensor)

@@ -1,0 +1,102 @@
+"""The error of fxcast's own lossy options, which the watched program does not apply.
+
+Each tensor that an option would round is rounded on the side, as the option does it.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxcast.codegen.codec import codec_for
+from fxcast.codegen.formats import dtype_name
+from fxcast.codegen.scaling import BLOCK, Scaling, mix, rounded, scaling_named
+from fxcast.debug import compat
+from fxcast.debug.record.graph_record import GraphRecord
+from fxcast.debug.watch.call import floats
+from fxcast.debug.watch.monitor import Monitor
+from fxcast.debug.watch.ranges import relative_error
+from fxcast.debug.work import PRODUCTS
+from fxcast.passes.graph.origin import call_name, origin_of
+
+_OPTION_OF_PASS = {
+    "scaled": "matmul",
+    "keep": "weights",
+    "saved": "activations",
+    "collectives": "wire",
+}
+_SAMPLED_ROWS = 256
+
+Roundings = dict[tuple[str, str], dict[str, torch.dtype]]
+"""By source line and module, the format that each option rounds to."""
+
+
+def roundings_in(records: list[GraphRecord]) -> Roundings:
+    found: Roundings = defaultdict(dict)
+    for stage in (stage for record in records for stage in record.stages):
+        for one in stage.decisions:
+            if one.rounds_to:
+                found[one.source, one.module][_OPTION_OF_PASS[stage.name]] = one.rounds_to
+    return dict(found)
+
+
+class MeasuringInterpreter(fx.Interpreter):
+    def __init__(
+        self, module: fx.GraphModule, monitor: Monitor, roundings: Roundings, scaling: str
+    ) -> None:
+        super().__init__(module)
+        self._monitor, self._roundings, self._scaling = monitor, roundings, scaling
+
+    def run_node(self, n: fx.Node) -> Any:
+        self._node = n
+        return super().run_node(n)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return self._measured(args, super().call_function(target, args, kwargs))
+
+    def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return self._measured(args, super().call_method(target, args, kwargs))
+
+    def _measured(self, args: Any, result: Any) -> Any:
+        origin, measures = origin_of(self._node), self._monitor.measures
+        for option, dtype in self._roundings.get((origin.source, origin.module), {}).items():
+            with self._monitor.lock, compat.without_modes():
+                key = self._monitor.sites.current(), f'option "{option}"', dtype_name(dtype)
+                tensors = [one.detach() for one in self._rounded_by(option, args, result)]
+                if tensors and measures.is_due(key):
+                    measures.add_error(key, max(self._error(one, option, dtype) for one in tensors))
+        return result
+
+    def _rounded_by(self, option: str, args: Any, result: Any) -> list[Tensor]:
+        """The matrices, each with the sum of its product along its rows."""
+        name = call_name(self._node)
+        if option == "activations":
+            return floats(result)
+        if option == "wire":
+            return floats(args)[:1] if name.startswith(("all_", "reduce_scatter")) else []
+        matrices = [one for one in floats(args) if one.dim() > 1][-2:]
+        if name not in PRODUCTS or not matrices:
+            return []
+        matrices[-1] = matrices[-1] if name == "linear" else matrices[-1].mT
+        return matrices if option == "matmul" else matrices[-1:]
+
+    def _error(self, tensor: Tensor, option: str, dtype: torch.dtype) -> float:
+        if option == "wire":
+            return wire_error(tensor, dtype)
+        if option == "activations":
+            rows, scaling = (
+                tensor.reshape(1, -1)[:, : _SAMPLED_ROWS * BLOCK],
+                Scaling(dtype, 1, BLOCK),
+            )
+        else:
+            is_product = option == "matmul"
+            rows = tensor.flatten(0, -2)[:_SAMPLED_ROWS]
+            scaling = scaling_named(
+                self._scaling if is_product else "row", dtype, False, is_product
+            )
+        return relative_error(rounded(rows, scaling), mix(rows) if scaling.is_mixed else rows)
+
+
+def wire_error(values: Tensor, dtype: torch.dtype) -> float:
+    return float(codec_for(dtype_name(dtype)).sampled_error(values.flatten()).nan_to_num(0, 0, 0))
