@@ -184,7 +184,8 @@ class Monitor:
         return event
 
     def _new(self, event: Event) -> Event:
-        self.events.file(event, Finding.HARMLESS)
+        if event.kind != "value from another rank":  # whose harm only that rank knows
+            self.events.file(event, Finding.HARMLESS)
         self.latest = event
         return event
 
