@@ -17,9 +17,10 @@ from torch import Tensor, nn
 
 from bench import convergence
 
-_SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BERT = "google-bert/bert-base-uncased"
-_PRETRAINED = ("distilbert/distilgpt2", "openai-community/gpt2", _SMOL)
+_PRETRAINED = ("distilbert/distilgpt2", GPT2, SMOL)
 _RECIPES = ("int8-row", "e4m3-row", "e4m3-block", "int8-block")
 _TOKENS, _BATCH, _HELD_OUT_BATCHES, _SEEDS = 128, 2, 16, 3
 
@@ -49,11 +50,15 @@ def _in_recipe(model: nn.Module, recipe: str) -> nn.Module:
     return _UnderAutocast(model)
 
 
-def _language_model(name: str, recipe: str) -> tuple[nn.Module, Tensor, Tensor]:
-    """The model, its training windows, and the held-out batches."""
+def prose_windows(name: str) -> Tensor:
     prose = " ".join(" ".join(topics.values()).split())
     ids = transformers.AutoTokenizer.from_pretrained(name)(prose, verbose=False).input_ids
-    windows = torch.tensor(ids).unfold(0, _TOKENS, _TOKENS)
+    return torch.tensor(ids).unfold(0, _TOKENS, _TOKENS)
+
+
+def _language_model(name: str, recipe: str) -> tuple[nn.Module, Tensor, Tensor]:
+    """The model, its training windows, and the held-out batches."""
+    windows = prose_windows(name)
     held_out = windows[::5].split(_BATCH)[:-1][::3][:_HELD_OUT_BATCHES]
     kind = transformers.AutoModelForMaskedLM if name == _BERT else transformers.AutoModelForCausalLM
     model = kind.from_pretrained(name, dtype=torch.float32).eval()
@@ -82,7 +87,7 @@ def _scratch(recipe: str, seed: int) -> float:
 
 
 def _fine_tune(recipe: str, seed: int, steps: int = 30) -> float:
-    model, training, held_out = _language_model(_SMOL, recipe)
+    model, training, held_out = _language_model(SMOL, recipe)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     order = torch.randperm(len(training), generator=torch.Generator().manual_seed(seed))
@@ -120,7 +125,7 @@ def _gradient(recipe: str, name: str) -> Tensor:
 
 
 def _compare_gradients(recipes: Sequence[str]) -> None:
-    for name in (_PRETRAINED[1], _SMOL, _BERT, "ViT", "ResNet-18"):
+    for name in (GPT2, SMOL, _BERT, "ViT", "ResNet-18"):
         plain = _gradient("bf16", name).double()
         errors = {one: (_gradient(one, name) - plain).norm() / plain.norm() for one in recipes}
         print(name, *(f"{one} {error:.1%}" for one, error in errors.items()), sep=", ", flush=True)

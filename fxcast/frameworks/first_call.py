@@ -1,6 +1,7 @@
 """Warns if the first call of a compiled model ran mostly in eager, which frameworks hide."""
 
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from fxcast.debug.views.explanation import fallback_text
 def warning_of_eager(compiled: Callable[..., Any]) -> Callable[..., Any]:
     is_first = True
 
-    @functools.wraps(compiled)
+    @functools.wraps(inspect.unwrap(compiled))  # Lightning looks one level down for a signature
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal is_first
         if not is_first:

@@ -86,6 +86,10 @@ def _is_view(node: fx.Node) -> bool:
     return any(compat.share_memory(*pair) for pair in pairs)
 
 
+def _is_written(node: fx.Node) -> bool:
+    return any(map(compat.version, tensors_of(node)))
+
+
 def _planned_dtype(node: fx.Node) -> torch.dtype | None:
     """The format of the call's module, if that changes what the call computes."""
     name = origin_of(node).format if node.op.startswith("call_") else ""
@@ -98,7 +102,9 @@ def _planned_dtype(node: fx.Node) -> torch.dtype | None:
 
 
 def _objection(node: fx.Node) -> str | None:
-    if _is_view(node):
+    # A cast to the dtype that a tensor has already returns that tensor.
+    is_idle_cast = call_name(node) in _CONVERSIONS and not _is_written(node)
+    if _is_view(node) and not is_idle_cast:
         return "it writes in place"
     if call_name(node) in _KEEP_STATISTICS:
         return "it updates its statistics in place"
@@ -111,7 +117,7 @@ def _passes_on(node: fx.Node) -> bool:
         return True
     names_a_dtype = any(isinstance(one, torch.dtype) for one in (*node.args, *node.kwargs.values()))
     is_plain = not names_a_dtype and call_name(node) not in _CONVERSIONS
-    return is_plain and _is_view(node) and not any(map(compat.version, tensors_of(node)))
+    return is_plain and _is_view(node) and not _is_written(node)
 
 
 def _takes_fp32(node: fx.Node) -> bool:
@@ -132,7 +138,7 @@ def _run_in(call: fx.Node, dtype: torch.dtype, wide: set[fx.Node]) -> list[fx.No
         arguments = device, dtype if is_16_bit else None, is_16_bit, False
         region = graph.call_function(compat.enter_region, arguments)
     # Readers of a tensor that is written later must all see one and the same tensor.
-    is_written = any(map(compat.version, tensors_of(call)))
+    is_written = _is_written(call)
     with graph.inserting_before(call.next):
         graph.call_function(compat.exit_region, (region,))
         readers = list(call.users)

@@ -39,7 +39,7 @@ class Training:
         self.on_step: list[Callable[[bool], None]] = []
         """Told whether the scaler skipped the step that ends."""
         self._most_steps = most_steps
-        self._has_optimizer = self._has_gradients = False
+        self._has_optimizer, self._has_gradients = bool(instances_of(Optimizer)), False
         self._depth = 0
 
     @property
@@ -48,7 +48,6 @@ class Training:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        self._has_optimizer = bool(instances_of(Optimizer))
         with (
             _surrounded(Optimizer, "__init__", self._optimizer_made),
             _surrounded(torch.autograd, "backward", self._backward),

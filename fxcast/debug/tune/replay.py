@@ -10,15 +10,15 @@ from torch import Tensor
 
 from fxcast.codegen.scaling import Scaling, rounded
 from fxcast.debug import compat
-from fxcast.debug.tune.tape import Recorded, Slot, Tape, run_quickly
+from fxcast.debug.tune.tape import Recorded, Tape, View, run_quickly
 
 _Multiplier = Callable[[Recorded, Any], Tensor]
 
 
-class Replay:
+class Playback:
     def __init__(self, tape: Tape, scaling: Scaling) -> None:
         self._tape, self._scaling = tape, scaling
-        self._rounded_weights: dict[Slot, Tensor] = {}
+        self._rounded_weights: dict[View, Tensor] = {}
         self._losses = dict(tape.losses)
         # From the last op back: which ones a loss needs, and what each is the last to read.
         self._ops: list[tuple[int, Recorded, set[int]]] = []
@@ -28,8 +28,8 @@ class Replay:
                 needed.add(self._losses[count].memory)
             one = tape.ops[count - 1]
             written = one.reads()[:1] if compat.mutates(one.op) else []
-            if any(slot and slot.memory in needed for slot in (*one.results, *written)):
-                read = {slot.memory for slot in one.reads()}
+            if any(view and view.memory in needed for view in (*one.results, *written)):
+                read = {view.memory for view in one.reads()}
                 self._ops.append((count, one, read - needed))
                 needed |= read
         self._ops.reverse()
@@ -81,15 +81,15 @@ class Replay:
     def _run(self, multiply: _Multiplier) -> Iterator[Tensor]:
         memories = {number: one.clone() for number, one in self._tape.buffers.items()}
 
-        def tensor_of(slot: Any) -> Any:
-            if not isinstance(slot, Slot):
-                return slot
+        def tensor_of(view: Any) -> Any:
+            if not isinstance(view, View):
+                return view
             whole = (
-                memories[slot.memory]
-                if slot.memory in memories
-                else self._tape.weights[slot.memory]
+                memories[view.memory]
+                if view.memory in memories
+                else self._tape.weights[view.memory]
             )
-            layout = slot.shape, slot.strides, slot.offset
+            layout = view.shape, view.strides, view.offset
             is_whole = layout == (whole.shape, whole.stride(), whole.storage_offset())
             return whole if is_whole else whole.as_strided(*layout)
 
@@ -100,9 +100,9 @@ class Replay:
                 args, kwargs = compat.map_leaves(tensor_of, (one.args, one.kwargs))
                 is_product = self._is_product(one)
                 result = multiply(one, args) if is_product else run_quickly(one.op, args, kwargs)
-                for slot, tensor in zip(one.results, compat.leaves(result), strict=True):
-                    if slot and not compat.mutates(one.op):
-                        memories[slot.memory] = _laid_out(tensor, slot)
+                for view, tensor in zip(one.results, compat.leaves(result), strict=True):
+                    if view and not compat.mutates(one.op):
+                        memories[view.memory] = _laid_out(tensor, view)
                 for memory in read_last:
                     memories.pop(memory, None)
                 upcoming = self._ops[position][0] if position < len(self._ops) else float("inf")
@@ -117,15 +117,15 @@ class Replay:
         return sum(map(self._is_weight, operands)) == 1 and all(map(torch.Size.numel, _shapes(one)))
 
     def _is_weight(self, operand: Any) -> bool:
-        return isinstance(operand, Slot) and operand.memory in self._tape.weights
+        return isinstance(operand, View) and operand.memory in self._tape.weights
 
     def _in_8_bits(self, one: Recorded, args: Any) -> Tensor:
-        def operand(slot: Any, rows: Tensor) -> Tensor:
-            if not self._is_weight(slot):
+        def operand(view: Any, rows: Tensor) -> Tensor:
+            if not self._is_weight(view):
                 return rounded(rows, self._scaling)
-            if slot not in self._rounded_weights:
-                self._rounded_weights[slot] = rounded(rows, self._scaling)
-            return self._rounded_weights[slot]
+            if view not in self._rounded_weights:
+                self._rounded_weights[view] = rounded(rows, self._scaling)
+            return self._rounded_weights[view]
 
         *bias, left, right = args
         matrices = operand(one.args[-2], left), operand(one.args[-1], right.T).T
@@ -147,7 +147,7 @@ def _kept(tensor: Tensor) -> Tensor:
     return tensor.detach()
 
 
-def _laid_out(tensor: Tensor, slot: Slot) -> Tensor:
-    if (tensor.stride(), tensor.storage_offset()) == (slot.strides, slot.offset):
+def _laid_out(tensor: Tensor, view: View) -> Tensor:
+    if (tensor.stride(), tensor.storage_offset()) == (view.strides, view.offset):
         return tensor
-    return tensor.new_empty_strided(slot.shape, slot.strides).copy_(tensor)
+    return tensor.new_empty_strided(view.shape, view.strides).copy_(tensor)

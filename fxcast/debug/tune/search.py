@@ -15,7 +15,7 @@ from fxcast.debug.data import VERSION, Data
 from fxcast.debug.errors import InputError
 from fxcast.debug.run.program import Program
 from fxcast.debug.run.training import Training
-from fxcast.debug.tune.replay import Replay, sizes_of
+from fxcast.debug.tune.replay import Playback, sizes_of
 from fxcast.debug.tune.tape import Tape
 from fxcast.passes.matmul.choose import SMALLEST_VOCABULARY
 from fxcast.passes.matmul.hardware import Hardware, this_cpu, this_gpu
@@ -43,7 +43,7 @@ def tune(
     hardware = this_cpu() if all(one.is_cpu for one in tape.weights.values()) else this_gpu()
     format = format or ("e4m3" if CODES["e4m3"] in hardware.formats else "int8")
     scaling = scaling_named("row", CODES[format], is_forward=True)
-    replay = Replay(tape, scaling)
+    replay = Playback(tape, scaling)
     work, gains, dtypes, excluded = _survey(replay, hardware)
     plain = replay.losses()
     if not all(0 < one < math.inf for one in plain):
@@ -113,7 +113,7 @@ def _record(program: Program, batches: int, progress: Progress) -> Tape:
 
 
 def _survey(
-    replay: Replay, hardware: Hardware
+    replay: Playback, hardware: Hardware
 ) -> tuple[Counter[str], Counter[str], dict[str, str], dict[str, str]]:
     """Each module's work, the time that 8 bits save in it, its dtype, and why it must keep that."""
     work, gains = Counter[str](), Counter[str]()

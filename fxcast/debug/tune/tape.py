@@ -27,7 +27,7 @@ _HEAVY = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"
 
 
 @dataclass(frozen=True)
-class Slot:
+class View:
     """A tensor, as a view of some memory."""
 
     memory: int
@@ -42,12 +42,12 @@ class Recorded:
     op: Any
     args: Any
     kwargs: Any
-    results: list[Slot | None]
+    results: list[View | None]
     module: str | None
     """None outside all modules."""
 
-    def reads(self) -> list[Slot]:
-        return [one for one in compat.leaves((self.args, self.kwargs)) if isinstance(one, Slot)]
+    def reads(self) -> list[View]:
+        return [one for one in compat.leaves((self.args, self.kwargs)) if isinstance(one, View)]
 
 
 class Tape:
@@ -57,8 +57,8 @@ class Tape:
         """Parameters, and what is computed from them alone, by memory."""
         self.buffers: dict[int, Tensor] = {}
         """Other memory that ops write to, as it was before."""
-        self._trained: list[tuple[int, Slot]] = []
-        self._evaluated: list[tuple[int, Slot]] = []
+        self._trained: list[tuple[int, View]] = []
+        self._evaluated: list[tuple[int, View]] = []
         self._memories: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[torch.dtype, int]] = (
             weakref.WeakKeyDictionary()
         )
@@ -70,7 +70,7 @@ class Tape:
         training.on_loss.append(self._saw_losses)
 
     @property
-    def losses(self) -> list[tuple[int, Slot]]:
+    def losses(self) -> list[tuple[int, View]]:
         """Each after how many ops. Without a backward pass, the results of torch's loss ops."""
         return (self._trained or self._evaluated)[: self._batches]
 
@@ -97,7 +97,7 @@ class Tape:
         described_args, described_kwargs = compat.map_leaves(self._described, (args, kwargs))
         result = run_quickly(op, args, kwargs)
         results = [
-            self._slot(one) if self._is_new(one) or (compat.mutates(op) and _is_real(one)) else None
+            self._view(one) if self._is_new(one) or (compat.mutates(op) and _is_real(one)) else None
             for one in compat.leaves(result)
         ]
         if any(results) or compat.mutates(op):
@@ -112,7 +112,7 @@ class Tape:
     def _compute_weight(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Such as autocast's copy of a weight. All batches share the first."""
         result = run_quickly(op, args, kwargs)
-        call = op, str(compat.map_leaves(self._slot_or_itself, (args, kwargs)))
+        call = op, str(compat.map_leaves(self._view_or_itself, (args, kwargs)))
         for position, one in enumerate(compat.leaves(result)):
             if self._is_new(one):
                 memory = self._of_weights.setdefault((call, position), next(self._numbers))
@@ -131,10 +131,10 @@ class Tape:
         self._is_in_forward = False
         for loss in losses[:1]:
             if loss.numel() == 1 and self._memory(loss) is not None:
-                self._trained.append((len(self.ops), self._slot(loss)))
+                self._trained.append((len(self.ops), self._view(loss)))
                 self._count(self._trained)
 
-    def _count(self, losses: list[tuple[int, Slot]]) -> None:
+    def _count(self, losses: list[tuple[int, View]]) -> None:
         self._progress(f"recorded batch {len(losses)} of {self._batches}")
         if len(losses) >= self._batches:
             raise Enough(0)
@@ -150,24 +150,24 @@ class Tape:
     def _is_new(self, result: Any) -> bool:
         return _is_real(result) and self._memory(result) is None
 
-    def _slot(self, tensor: Tensor) -> Slot:
+    def _view(self, tensor: Tensor) -> View:
         memory = self._adopt(tensor, self._memory(tensor))
-        return Slot(
+        return View(
             memory, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype
         )
 
-    def _slot_or_itself(self, argument: Any) -> Any:
-        return self._slot(argument) if isinstance(argument, Tensor) else argument
+    def _view_or_itself(self, argument: Any) -> Any:
+        return self._view(argument) if isinstance(argument, Tensor) else argument
 
     def _described(self, argument: Any) -> Any:
         if not isinstance(argument, Tensor):
             return None if isinstance(argument, torch.Generator) else argument
         memory = self._memory(argument) if compat.is_plain(argument) else None
         if memory is None:
-            return argument.detach().clone()
+            return _copy(argument)
         if memory in self._weight_memories and memory not in self.weights:
             self.weights[memory] = _copy_of_memory(argument)
-        return self._slot(argument)
+        return self._view(argument)
 
 
 def run_quickly(op: Any, args: Any, kwargs: Any) -> Any:
@@ -196,4 +196,9 @@ def _draws(op: Any) -> bool:
 
 def _copy_of_memory(tensor: Tensor) -> Tensor:
     length = tensor.untyped_storage().nbytes() // tensor.itemsize
-    return tensor.detach().as_strided([length], [1], 0).clone()
+    return _copy(tensor.detach().as_strided([length], [1], 0))
+
+
+@torch.inference_mode(False)  # autograd will read it
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()

@@ -2,12 +2,13 @@
 
 Where an op overflows, its fp32 result is kept on the side, and every op that reads it is run again
 on that. So the values stay known where the program has only NaN, and later overflows show too. A
-module needs fp32 if one of its fp16 ops reads or gives a value that fp16 does not hold.
+module needs fp32 if one of its fp16 ops reads or gives a value that fp16 does not hold, unless an
+infinity would do no harm there, as before a clamp.
 """
 
 import math
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +33,16 @@ class _Exact(NamedTuple):
     values: Tensor
     """A tensor's whole memory, in fp32."""
     origins: frozenset[_Place]
-    """The overflows that it follows from."""
+    """The overflows in the program that it follows from."""
+    starts: frozenset[_Place] = frozenset()
+    """If it does not fit fp16, the places where it ceased to."""
+
+
+class _Widening(NamedTuple):
+    site: Site
+    can_be_cured: bool
+    origins: frozenset[_Place]
+    starts: frozenset[_Place]
 
 
 class Planner:
@@ -43,7 +53,8 @@ class Planner:
         self._exact: weakref.WeakKeyDictionary[torch.UntypedStorage, _Exact] = (
             weakref.WeakKeyDictionary()
         )
-        self._needs: dict[tuple[Site, bool], set[_Place]] = defaultdict(set)
+        self._needs: dict[_Widening, None] = {}
+        self._absorbed, self._spread = set[_Place](), set[_Place]()
         self._work: Counter[str] = Counter()
         self._narrow_modules: dict[str, str] = {}
 
@@ -54,8 +65,7 @@ class Planner:
         is_updating = self._training.is_in_update and not site.is_in_module
         if not name or op.is_view or is_scaled or is_updating or "empty" in name:
             return op(*args, **kwargs)
-        inputs = floats((args, kwargs))
-        known = [self._exact[one.untyped_storage()] for one in inputs if self._is_followed(one)]
+        known = any(map(self._is_followed, floats((args, kwargs))))
         with torch.no_grad():
             exact_arguments = self._exact_arguments(op, args, kwargs) if known else None
         result = op(*args, **kwargs)
@@ -69,21 +79,20 @@ class Planner:
             if all(map(is_finite, outputs)):
                 self._forget(outputs)
             elif known:
-                origins = frozenset(place for one in known for place in one.origins)
-                self._follow(op, exact_arguments, inputs, outputs, site, origins)
+                self._follow(op, exact_arguments, (args, kwargs), outputs, site)
             elif is_narrow and not compat.mutates(op) and not _is_a_mask(outputs[0]):
-                origins = frozenset([(site.source, site.module)])
-                self._follow(op, widened((args, kwargs)), inputs, outputs, site, origins, True)
+                self._follow(op, widened((args, kwargs)), (args, kwargs), outputs, site)
         return result
 
     def to_dict(self, faults: list[Data]) -> Data:
         harmful = {(one["source"], one["module"]) for one in faults}
-        needs = [need for need, origins in self._needs.items() if origins & harmful]
-        wide = {site.module for site, can_be_cured in needs if can_be_cured}
+        harmless = self._absorbed - self._spread
+        needs = [one for one in self._needs if one.origins & harmful and one.starts - harmless]
+        wide = {one.site.module for one in needs if one.can_be_cured}
         others = {name: self.in_use.get(name, own) for name, own in self._narrow_modules.items()}
         plan = plan_for(dict.fromkeys(wide, "fp32"), others)
-        cured = {place for origins in self._needs.values() for place in origins}
-        uncured = [site.to_dict() for site, can_be_cured in needs if not can_be_cured]
+        cured = {place for one in needs for place in one.origins}
+        uncured = [one.site.to_dict() for one in needs if not one.can_be_cured]
         uncured += [one for one in faults if (one["source"], one["module"]) not in cured]
         kept = {name: one for name, one in self.in_use.items() if name not in plan}
         # They come after a new entry for a module around them, which would hide them.
@@ -118,36 +127,55 @@ class Planner:
         return widened(compat.map_leaves(exact, (args, kwargs)))
 
     def _follow(
-        self,
-        op: Any,
-        arguments: Any,
-        inputs: list[Tensor],
-        outputs: list[Tensor],
-        site: Site,
-        origins: frozenset[_Place],
-        is_first: bool = False,
+        self, op: Any, exact_arguments: Any, arguments: Any, outputs: list[Tensor], site: Site
     ) -> None:
-        results = floats(_run_aside(op, *arguments))
+        results = floats(_run_aside(op, *exact_arguments))
         pairs = [
             pair for pair in zip(outputs, results, strict=False) if pair[0].shape == pair[1].shape
         ]
-        # A mask may take a sum below the range, and loses nothing by that.
-        lows = [extremes(one)[0] for one in inputs if not self._is_followed(one)]
-        lows += [one for one in compat.leaves(arguments) if type(one) is float]
-        floor = -FP16.largest / 2 if min(lows, default=0) <= MASKING else -math.inf
+        known = [
+            self._exact[one.untyped_storage()]
+            for one in floats(arguments)
+            if self._is_followed(one)
+        ]
+        here = frozenset([(site.source, site.module)])
+        origins = frozenset(place for one in known for place in one.origins) or here
+        read = frozenset(place for one in known for place in one.starts)
+        floor = self._floor(arguments)
         given = [exact for one, exact in pairs if one.dtype == FP16.dtype]
-        read = [self._exact_view(one) for one in inputs if given and self._is_followed(one)]
-        needs_fp32 = any(largest_above(one, floor) > FP16.largest for one in (*given, *read))
-        if needs_fp32:
-            self._needs[site, site.is_in_module and not compat.mutates(op)].update(origins)
-        elif is_first:
+        is_large = any(largest_above(one, floor) > FP16.largest for one in given)
+        starts = (read or here) if is_large else frozenset()
+        if not (known or is_large):
             return
+        if is_large or (read and given):
+            can_be_cured = site.is_in_module and not compat.mutates(op)
+            self._needs[_Widening(site, can_be_cured, origins, read or here)] = None
+        if read and not is_large:
+            (self._absorbed if self._absorbs(op, arguments) else self._spread).update(read)
         for output, exact in pairs:
             storage = output.untyped_storage()
-            if storage not in self._exact:
-                whole = output.as_strided([storage.nbytes() // output.itemsize], [1], 0)
-                self._exact[storage] = _Exact(whole.to(torch.float32, copy=True), origins)
-            self._exact_view(output).copy_(exact if needs_fp32 else exact.to(output.dtype))
+            whole = output.as_strided([storage.nbytes() // output.itemsize], [1], 0)
+            before = self._exact.get(storage) or _Exact(whole.to(torch.float32, copy=True), origins)
+            self._exact[storage] = _Exact(before.values, origins, starts)
+            self._exact_view(output).copy_(exact if is_large else exact.to(output.dtype))
+
+    def _floor(self, arguments: Any) -> float:
+        """A mask may take a sum below the range, and loses nothing by that."""
+        lows = [extremes(one)[0] for one in floats(arguments) if not self._is_followed(one)]
+        lows += [one for one in compat.leaves(arguments) if type(one) is float]
+        return -FP16.largest / 2 if min(lows, default=0) <= MASKING else -math.inf
+
+    def _absorbs(self, op: Any, arguments: Any) -> bool:
+        """Whether the op's result is finite though its large operands overflow."""
+
+        def narrowed(one: Any) -> Any:
+            is_followed = isinstance(one, Tensor) and floats(one) and self._is_followed(one)
+            return self._exact_view(one).to(one.dtype) if is_followed else one
+
+        if compat.mutates(op):
+            return False
+        results = floats(_run_aside(op, *widened(compat.map_leaves(narrowed, arguments))))
+        return bool(results) and all(map(is_finite, results))
 
     def _forget(self, outputs: list[Tensor]) -> None:
         for one in outputs:

@@ -65,12 +65,12 @@ def test_help_has_examples_and_does_not_import_torch():
     program = """
 import sys
 from fxcast.cli import app
-for command in "dump explain numerics lint comms diff report doctor".split():
+for command in "dump explain numerics tune lint comms diff report doctor".split():
     app([command, "--help"], standalone_mode=False)
 assert "torch" not in sys.modules
 """
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert printed.count("Example: ") == printed.count("Exit status: ") == 8
+    assert printed.count("Example: ") == printed.count("Exit status: ") == 9
 
 
 def test_the_program_keeps_its_arguments_input_and_output(home):
@@ -168,10 +168,9 @@ def test_the_option_the_variable_and_explain_give_the_same_data(tmp_path, monkey
             monkeypatch.setenv("FXCAST_DUMP_DIR", str(tmp_path / "variable"))
             torch.compiler.reset()
             fxcast_compile(layer, **options)(x)
-            assert (
-                json.loads(fxcast(tmp_path, "explain", "--json", name).stdout)
-                == explained.to_dict()
-            )
+            dumped = json.loads(fxcast(tmp_path, "explain", "--json", name).stdout)
+            # Only a run shows what was left in eager.
+            assert dumped == explained.to_dict() | {"coverage": None}
     assert str(explained).startswith("Graphs: 1;")
 
 

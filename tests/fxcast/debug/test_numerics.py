@@ -5,9 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fxcast.debug import compat
-from fxcast.debug.run.training import Training
-from fxcast.debug.watch.monitor import Monitor
+from fxcast import watch
 from tests.fxcast.debug.command import fxcast, line_of, under_torchrun
 
 PLANTED = Path(__file__).with_name("planted.py")
@@ -188,36 +186,91 @@ def test_no_write_or_side_effect_happens_twice(tmp_path):
     assert reasons == ["demo", "_c10d_functional"]
 
 
-def test_a_casts_headroom_and_flushed_share():
-    monitor, x = Monitor(Training(None)), torch.tensor([6550.4, 1.0, 1e-9, -1e-9, 0.0])
-    with compat.OpWatcher(monitor.watch):
-        x.half()
-    (cast,) = monitor.to_dict()["casts"]
-    assert (round(cast["headroom"], 2), cast["flushed"]) == (10, 0.5)
-    assert cast["histogram"] == {"-30": 2, "0": 1, "12": 1}
+RANK_1_OVERFLOWS = """
+import torch, torch.distributed as dist
+
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(3):
+    x = torch.randn(2, 4) * (1e6 if (step, dist.get_rank()) == (1, 1) else 1)
+    with torch.autocast("cpu", torch.float16):
+        model(x).float().square().mean().backward()
+    optimizer.step()
+dist.destroy_process_group()
+"""
 
 
-def test_the_masks_of_a_deep_model_do_not_crowd_out_a_fault():
-    monitor, x = Monitor(Training(None)), torch.arange(4.0).view(2, 2)
-    layer = "x.masked_fill(torch.eye(2) > 0, -torch.inf).softmax(0)\n"
-    with compat.OpWatcher(monitor.watch):
-        exec(compile(layer * 300 + "(x * 1e5).half()", "deep.py", "exec"), {"torch": torch, "x": x})
-    found = monitor.to_dict()
-    assert len(found["masks"]) == 300
-    assert [(one["kind"], one["source"]) for one in found["faults"]] == [
-        ("cast overflow", "deep.py:301")
-    ]
+def test_rank_0_reports_the_cause_on_another_rank(tmp_path):
+    (tmp_path / "ranks.py").write_text(RANK_1_OVERFLOWS)
+    data = json.loads(under_torchrun(tmp_path, "numerics", "--json", "ranks.py"))
+    found = [(one["kind"], one["rank"], one["step"], one["phase"]) for one in data["faults"]]
+    assert (found, data["unwatched"]) == ([("cast overflow", 1, 1, "forward")], [])
 
 
-def test_memory_does_not_grow_with_steps(monkeypatch):
-    monkeypatch.setattr("fxcast.debug.watch.sites._REMEMBERED_NODES", 50)
-    monitor, weight = Monitor(Training(None)), torch.ones(4, 4, requires_grad=True)
+OFFSPRING = """
+import os, subprocess, sys, threading, time, torch.utils.data as data, torch
 
-    def sizes_after(steps):
-        with compat.OpWatcher(monitor.watch):
-            for _ in range(steps):
-                (weight.half() * 1e5).sum().backward()
-        kept = monitor._sites._of_nodes, monitor._taints, monitor._casts, monitor._errors
-        return [*map(len, kept), len(monitor.to_dict()["faults"])]
+def work():
+    time.sleep(0.2)
+    (torch.arange(4.0) * 1e5).half()
 
-    assert sizes_after(30) == sizes_after(200)
+os.chdir("..")
+sys.stdout.close()
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "first_line"),
+    [
+        ("threading.Thread(target=work).start()", "First fault: cast overflow at own.py:6"),
+        ("if not os.fork(): work()", "Not all was watched"),
+        ("subprocess.run([sys.executable, '-c', ''])", "Not all was watched"),
+        ("torch.multiprocessing.get_context('fork').Process(target=work).start()", "Not all was"),
+        ("torch.eye(2).to_sparse() * 2", "Not all was watched"),
+        (
+            "list(data.DataLoader([1.0], num_workers=1, multiprocessing_context='fork'))",
+            "No fault",
+        ),
+    ],
+)
+def test_threads_are_watched_and_what_is_not_is_said(tmp_path, ending, first_line):
+    (tmp_path / "own.py").write_text(OFFSPRING + ending)
+    done = fxcast(tmp_path, "numerics", "--fail", "-o", "saved", "own.py")
+    assert done.stdout.startswith(first_line), done.stderr
+    assert done.stdout.count(first_line) == 1
+    assert done.status == (first_line != "No fault")
+    assert (tmp_path / "saved/run.json").exists()
+
+
+def test_steps_end_in_a_compiled_function_too(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import torch\n"
+        "weight = torch.nn.Parameter(torch.ones(()))\n"
+        "optimizer = torch.optim.SGD([weight], 0.0)\n"
+        "step = torch.compile(lambda: (weight.backward(), optimizer.step()))\n"
+        "for number in range(6): print(number), step()"
+    )
+    assert fxcast(tmp_path, "comms", "--steps", 2, "own.py").stdout.startswith("0\n1\nNo coll")
+
+
+@pytest.mark.parametrize(
+    ("value", "limit", "message"),
+    [
+        (10**400, "", "is damaged"),
+        ("\ud800:1", "", "is damaged"),
+        (" " * 2**20, "1", "limit of 1 MiB"),
+    ],
+    ids=["number", "character", "size"],
+)
+def test_a_damaged_or_oversized_dump_is_refused(tmp_path, value, limit, message):
+    with watch() as report:
+        torch.arange(4.0).half()
+    report.save(tmp_path)
+    assert fxcast(tmp_path, "numerics", ".").stdout.startswith("No fault was seen")
+    run = json.loads((tmp_path / "run.json").read_text())
+    run["numerics"]["casts"][0]["source" if isinstance(value, str) else "largest"] = value
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    done = fxcast(tmp_path, "numerics", ".", environment={"FXCAST_MAX_DUMP_MIB": limit})
+    assert (done.status, done.stderr.count("\n")) == (2, 1)
+    assert message in done.stderr

@@ -7,7 +7,9 @@ import shutil
 import subprocess
 
 import pytest
+import torch
 
+from fxcast import watch
 from fxcast.debug.record.folder import read_dump
 from fxcast.debug.views.page import write_page
 from tests.fxcast.debug.command import fxcast
@@ -63,7 +65,31 @@ def test_every_panel_is_drawn_and_users_text_stays_text(folder):
     assert "autocast cast fp32 -&gt; fp16" in markup
     assert "overflow at net.py:" in markup
     assert 'class="bar"' in markup
+    assert any("mul(" in row for row in marked(markup, "nodes"))
     assert not re.search(r"\b(src|href)=", page.read_text())
+
+
+def marked(markup, pane):
+    rows = markup.partition(f'id="{pane}"')[2].partition("</section>")[0]
+    return [
+        re.sub("<.*?>", "", one)
+        for one in re.findall('<div class="row chosen.*?>(.*?)</div>', rows)
+    ]
+
+
+def test_the_page_of_an_uncompiled_run_opens_on_the_fault(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    torch.nn.init.constant_(model[0].bias, 1e4)
+    with watch() as report, torch.autocast("cpu", torch.float16, cache_enabled=False):
+        for gain in (0.1, 1, 10):
+            torch.nn.init.constant_(model[1].weight, gain)
+            model(torch.ones(4)).float().sum().mul(1e-3).backward()
+    write_page(report.run(), tmp_path / "page.html")
+    markup = shown(tmp_path / "page.html")
+    assert marked(markup, "modules") == [" 1fp16"]
+    assert "model(torch.ones(4))" in marked(markup, "source")[0]
+    assert re.search("step 0: .*step 2: 4.00e.5", marked(markup, "history")[0])
+    assert re.findall('<section hidden=""><h2>(\\w+)', markup) == ["Graph", "Decisions"]
 
 
 def test_search_and_the_choice_of_a_module(folder):

@@ -10,7 +10,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 
 import fxcast
-from fxcast.frameworks.lightning import FxcastCallback
+from fxcast.frameworks.lightning import FxcastCallback, LightningWatch
 from tests.fxcast.frameworks import task
 from tests.ranks import run_ranks
 
@@ -148,3 +148,16 @@ def test_bad_settings_are_refused_before_training():
         FxcastCallback("e4m3", feedback=False)
     with pytest.raises(ValueError, match="did you mean 'numerics'"):
         FxcastCallback(options={"numeric": "strict"})
+
+
+def test_the_watch_finds_a_fault_in_its_window(tmp_path, capsys):
+    class Spoiler(lightning.Callback):
+        def on_train_batch_start(self, trainer, model, batch, number):
+            batch["x"].mul_(1e6 if number in (0, 3) else 1)
+
+    callback = LightningWatch(start=2, steps=2, dump_dir=tmp_path)
+    fit(Spoiler(), callback, scaler=True, limit_train_batches=5)
+    found = [(one["kind"], one["module"], one["step"]) for one in callback.report.faults]
+    assert found == [("cast overflow", "network.hidden", 3)]
+    assert "First fault: cast overflow" in capsys.readouterr().err
+    assert (tmp_path / "run.json").exists()

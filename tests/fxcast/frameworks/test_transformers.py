@@ -3,7 +3,7 @@ import torch
 import transformers
 
 import fxcast
-from fxcast.frameworks.transformers import attach
+from fxcast.frameworks.transformers import TrainerWatch, attach
 from tests.fxcast.frameworks import task
 from tests.ranks import run_ranks
 
@@ -47,3 +47,42 @@ def test_training_follows_the_plain_trainer_and_resumes(tmp_path):
         assert torch.equal(resumed, moved[-1])
     saved = safetensors.torch.load_file(tmp_path / "fp8/checkpoint-6/model.safetensors")
     assert saved.keys() == task.Network().state_dict().keys()
+
+
+def llama_trainer(folder, **settings):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=16, num_hidden_layers=1, use_cache=False, **sizes)
+    arguments = transformers.TrainingArguments(
+        folder, use_cpu=True, save_strategy="no", disable_tqdm=True, **settings
+    )
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(16, (32, 4))]
+    return transformers.Trainer(
+        transformers.LlamaForCausalLM(config), arguments, train_dataset=rows
+    )
+
+
+def checkpointed_layers(folder):
+    trainer = llama_trainer(folder, max_steps=1, gradient_checkpointing=True)
+    attach(trainer)
+    with fxcast.explaining() as report:
+        trainer.train()
+    data = report.to_dict()
+    return data["coverage"]["fallbacks"], {op["module"] for op in data["ops"]}
+
+
+def test_checkpointed_layers_are_compiled(tmp_path):
+    ((fallbacks, modules),) = run_ranks(1, checkpointed_layers, tmp_path)
+    assert fallbacks == []
+    assert any(name.endswith("down_proj") for name in modules)
+
+
+def watched_steps(folder):
+    trainer, callback = llama_trainer(folder, max_steps=4, bf16=True), TrainerWatch(1, 2)
+    trainer.add_callback(callback)
+    trainer.train()
+    results = callback.report.to_dict()["results"]
+    return {step for one in results for step, _ in one["history"]}, callback.report.faults
+
+
+def test_the_callback_watches_its_window(tmp_path):
+    assert run_ranks(1, watched_steps, tmp_path) == [({1, 2}, [])]

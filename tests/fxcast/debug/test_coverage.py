@@ -1,0 +1,78 @@
+"""What `explain` says of the code that was not compiled."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import fxcast
+from fxcast.debug.text import with_layers_alike
+from fxcast.debug.work import matrix_work
+from fxcast.frameworks.first_call import warning_of_eager
+
+
+class Logging(nn.Module):
+    """The side effect in its checkpoints leaves three of its four products in eager."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.head, self.log = nn.ModuleList(nn.Linear(4, 4) for _ in "abc"), Head(), []
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = checkpoint(lambda x, f=layer: (self.log.append(1), f(x))[1], x, use_reentrant=False)
+        return self.head(x)
+
+
+class Head(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x):
+        return F.linear(x, self.weight)
+
+
+def test_explain_gives_the_share_the_frame_and_the_cure():
+    report = fxcast.explain(Logging(), torch.ones(2, 4))
+    coverage = report.to_dict()["coverage"]
+    assert coverage["compiled_share"] == 0.25
+    assert coverage["in_eager"] == [{"module": f"layers.{n}", "share": 0.25} for n in range(3)]
+    (fallback,) = coverage["fallbacks"]
+    assert (fallback["function"], "side effect" in fallback["why"]) == ("forward", True)
+    assert "Compiled: 25% of the forward's matrix work" in str(report)
+    assert "skip_fwd_side_effects_in_bwd_under_checkpoint" in str(report)
+
+
+def test_frameworks_warn_once_if_most_ran_in_eager(recwarn):
+    compiled = warning_of_eager(torch.compile(Logging(), backend="fxcast").__call__)
+    compiled(torch.ones(2, 4)), compiled(torch.ones(2, 4))
+    warning_of_eager(torch.compile(Head(), backend="fxcast").__call__)(torch.ones(2, 4))
+    (ours,) = (str(one.message) for one in recwarn if "fxcast" in str(one.message))
+    assert ours.startswith("fxcast: only 25% of the model's matrix work was compiled. Dynamo left")
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (F.linear, [(2, 3, 5), (7, 5)]),
+        (torch.matmul, [(2, 3, 5), (2, 5, 7)]),
+        (torch.addmm, [(7,), (3, 5), (5, 7)]),
+        (F.conv2d, [(2, 3, 9, 9), (5, 3, 2, 2)]),
+        (torch.einsum, ["...ij,jk->...ik", (2, 3, 5), (5, 7)]),
+    ],
+)
+def test_work_is_half_of_torchs_flops(function, arguments):
+    arguments = [one if isinstance(one, str) else torch.ones(one) for one in arguments]
+    with FlopCounterMode(display=False) as counter:
+        result = function(*arguments)
+    assert 2 * matrix_work(function.__name__, arguments, result) == counter.get_total_flops()
+
+
+def test_repeated_layers_share_a_name():
+    def shown(*names):
+        return {one["module"] for one in with_layers_alike([{"module": one} for one in names])}
+
+    assert shown("0.fc1", "11.fc1", "h.3.mlp.0", "") == {"*.fc1", "h.*.mlp.0", "-"}
+    assert shown(*(f"layers.{n}" for n in range(12))) == {"layers.*"}

@@ -1,0 +1,148 @@
+"""The plans that `numerics --plan` and `tune` write."""
+
+import json
+import runpy
+
+import pytest
+import torch
+
+from fxcast.codegen.scaling import CODES, rounded, scaling_named
+from fxcast.plan_file import plan_for, read_plan
+from tests import recipes
+from tests.eager import FP16, amp
+from tests.fxcast.debug.command import fxcast
+from tests.tracing import GraphRecord, interpreting
+
+OVERFLOWS = """
+import torch
+from torch import nn
+
+class Block(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.up, self.drop, self.down = nn.Linear(8, 8), nn.Dropout(0.1), nn.Linear(8, 8)
+        self.calm, self.norm = nn.Linear(8, 8), nn.LayerNorm(8)
+        self.up.weight.data = torch.full((8, 8), gain)
+        self.down.weight.data *= 1e-3
+
+    def forward(self, x):
+        harmless = (self.calm(x) * 3e4 * 3e4).clamp(-1, 1)
+        return self.norm(x + harmless + self.down(self.drop(self.up(x.abs()))))
+
+def make():
+    torch.manual_seed(0)
+    return nn.Sequential(Block(3e4), Block(1.0), Block(3e4)), torch.randn(16, 8)
+"""
+
+
+def test_the_plan_follows_a_value_and_finds_the_overflow_behind_it(tmp_path):
+    (tmp_path / "net.py").write_text(OVERFLOWS)
+    script = "import net, torch\nm, x = net.make()\nwith torch.autocast('cpu', torch.half): m(x)"
+    (tmp_path / "run.py").write_text(script)
+    done = fxcast(tmp_path, "numerics", "--plan", "plan.json", "run.py")
+    assert done.stdout.endswith("options={'precision': 'plan.json'})\n"), done.stderr
+    plan = read_plan(tmp_path / "plan.json")
+    assert plan == tuple((f"{at}.{name}", "fp32") for at in "02" for name in ("down", "drop", "up"))
+
+    def is_finite(plan):
+        model, x = runpy.run_path(str(tmp_path / "net.py"))["make"]()
+        torch.compiler.reset()
+        with amp(FP16), torch.no_grad():
+            backend = interpreting(GraphRecord(), precision=plan)
+            return torch.compile(model, backend=backend)(x).isfinite().all()
+
+    assert is_finite(plan)
+    assert not is_finite(plan[:3])
+
+
+def test_a_plan_gives_the_insides_of_a_module_their_own_format():
+    others = dict.fromkeys(("", "a", "a.b", "a.b.c", "a.b.d", "ab"), "fp16")
+    plan = plan_for({"a.b.c": "fp32", "a": "fp32"}, others)
+    assert list(plan.items()) == [("a", "fp32"), ("a.b", "fp16"), ("a.b.c", "fp32")]
+
+
+@pytest.mark.parametrize("recipe", recipes.RECIPES, ids=str)
+def test_rounding_on_the_side_follows_the_recipe(recipe):
+    x, scaling = torch.randn(130, 200), scaling_named(recipe[1], CODES[recipe[0]], is_weight=True)
+    torch.testing.assert_close(
+        rounded(x, scaling), recipes.rounded(x, *recipe, is_weight=True).float()
+    )
+
+
+# One input of `touchy` is so large that the others lose all their bits in int8.
+TUNED = """
+import copy, sys, torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.touchy, self.last = (nn.Linear(768, 768) for _ in range(3))
+        self.drop = nn.Dropout(0.1)
+        self.touchy.weight.data[:, 0] = 0
+
+    def forward(self, x):
+        x = self.drop(self.first(x)).clone()
+        x[:, 0] = 1e3
+        return self.last(self.touchy(x).relu_())
+
+torch.manual_seed(0)
+model, mode = Net(), sys.argv[-1]
+teacher = copy.deepcopy(model).eval()
+optimizer = torch.optim.SGD(model.parameters(), 1e9)
+for step in range(10**6):
+    x = torch.randn(1024, 768)
+    labels = torch.from_numpy(teacher(x).detach().numpy())
+    with torch.autocast("cpu", enabled=mode != "fp32"), torch.inference_mode(mode == "eval"):
+        loss = nn.functional.mse_loss(torch.compile(model)(x).float(), labels)
+    if mode != "eval":
+        loss.backward()
+        optimizer.step()
+"""
+
+
+@pytest.fixture
+def home(tmp_path):
+    (tmp_path / "train.py").write_text(TUNED)
+    return tmp_path
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_tune_leaves_out_the_sensitive_module(home, mode):
+    done = fxcast(home, "tune", "--json", "--batches", 2, "--format", "INT8", "train.py", mode)
+    assert done.status == 0, done.stderr
+    data = json.loads(done.stdout)
+    assert (
+        data["precision"]
+        == dict(read_plan(home / "plan.json"))
+        == {"first": "int8", "last": "int8"}
+    )
+    assert 0 < abs(data["increase"]) + data["margin"] < 0.005
+    assert max(data["modules"], key=lambda one: one["sensitivity"])["module"] == "touchy"
+    assert "recorded batch 2 of 2" in done.stderr
+
+
+def test_a_larger_budget_takes_more(home):
+    (home / "plan.json").write_text('{"first": "bf16"}')
+    done = fxcast(home, "tune", "--max-loss-increase", "9000 %", "--batches", 1, "train.py")
+    assert "100% of the matrix work" in done.stdout
+    assert len(read_plan(home / "plan.json")) == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["tune", "--max-loss-increase", "0.5", "train.py"], "a percentage such as 0.5%"),
+        (["tune", "--format", "int4", "train.py"], "choose from 'e4m3', 'int8'"),
+        (["tune", "-o", "train.py", "train.py"], "train.py is not a plan"),
+        (["numerics", "--plan", "no/plan.json", "train.py"], "a folder that exists"),
+        (["tune", "--batches", 1, "train.py", "fp32"], "run the model under autocast"),
+        (["tune", "-m", "fxcast.versions"], "computed no loss"),
+    ],
+)
+def test_bad_input_gets_its_fix_and_no_plan(home, arguments, message):
+    done = fxcast(home, *arguments)
+    assert (done.status, done.stdout) == (2, "")
+    assert message in done.stderr
+    assert (home / "train.py").read_text() == TUNED
+    assert not (home / "plan.json").exists()
