@@ -20,9 +20,10 @@ KIB = [4, 16, 64, 256, 1024, 4096, 25 * 1024]
 _STEPS_OF_FEEDBACK = 50
 
 
-def _contenders(values: torch.Tensor) -> dict[str, Callable[[], torch.Tensor]]:
+def _contenders(values: torch.Tensor, parameters: int) -> dict[str, Callable[[], torch.Tensor]]:
     """Each refills one bucket and averages it over the ranks."""
-    model = DistributedDataParallel(torch.nn.Linear(*values.shape, bias=False))
+    layers = [torch.nn.Linear(*rows.shape, bias=False) for rows in values.tensor_split(parameters)]
+    model = DistributedDataParallel(torch.nn.Sequential(*layers), bucket_cap_mb=2 * max(KIB) / 1024)
     (bucket,) = model.reducer._get_zeros_like_grad_buckets()
 
     def through(state: object, hook: Callable) -> Callable[[], torch.Tensor]:
@@ -40,9 +41,9 @@ def _contenders(values: torch.Tensor) -> dict[str, Callable[[], torch.Tensor]]:
     return {**{name: through(*make(model)) for name, make in HOOKS.items()}, "fxcast": function}
 
 
-def _row(kib: int, with_feedback: bool) -> dict[str, dict[str, float]]:
+def _row(kib: int, parameters: int, with_feedback: bool) -> dict[str, dict[str, float]]:
     side = math.isqrt(kib * 256)
-    contenders = _contenders(torch.randn(side, side))
+    contenders = _contenders(torch.randn(side, side), parameters)
     exact = contenders["fp32"]().clone()
     row = {}
     for name, call in contenders.items():
@@ -73,20 +74,28 @@ def _row(kib: int, with_feedback: bool) -> dict[str, dict[str, float]]:
     return row
 
 
-def _on_rank(sizes: list[int]) -> dict[int, object]:
-    return {kib: _row(kib, with_feedback=kib == max(sizes)) for kib in sizes}
+def _on_rank(sizes: list[int], parameters: int) -> dict[int, object]:
+    return {kib: _row(kib, parameters, with_feedback=kib == max(sizes)) for kib in sizes}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--kib", type=int, nargs="+", default=KIB, help="the message sizes")
+    parser.add_argument("--parameters", type=int, default=1, help="how many share the bucket")
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
     arguments = parser.parse_args()
     results = {}
-    for link in LINKS:
+    for link in arguments.links:
         print(f"\n{link}, {arguments.ranks} ranks: ms, share of fp32's bytes, error", flush=True)
-        results[link] = run_on(link, "bench.collectives", arguments.ranks, sizes=arguments.kib)
+        results[link] = run_on(
+            link,
+            "bench.collectives",
+            arguments.ranks,
+            sizes=arguments.kib,
+            parameters=arguments.parameters,
+        )
         for kib, row in results[link].items():
             for name, one in row.items():
                 share = one["bytes"] / row["fp32"]["bytes"]

@@ -13,8 +13,7 @@ import torch.distributed as dist
 import fxcast.distributed as fd
 from bench.link import LINKS, run_on, serve
 from bench.timing import measure
-from fxcast.codegen.codec import codec_for, share_of
-from fxcast.distributed.algorithms import CHUNK
+from fxcast.codegen.codec import CHUNK, codec_for, share_of
 
 LOCAL_BYTES_A_SECOND = {"fp32": 1.05e9, "e4m3": 0.94e9}
 """As measured on loopback, for torch's all-reduce and for the DDP hook."""

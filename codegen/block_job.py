@@ -1,7 +1,9 @@
 """What each target of the block-scaled kernels is asked to do."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 Operation = Literal["encode", "decode", "reduce", "reduce_encode"]
@@ -10,6 +12,34 @@ Operation = Literal["encode", "decode", "reduce", "reduce_encode"]
 class Codes(NamedTuple):
     data: Tensor
     scales: Tensor
+
+
+class Piece(NamedTuple):
+    """One of several tensors that share a message. Each row has `share` of its values."""
+
+    start: int
+    size: int
+    """Where it lies among the values."""
+    share: int
+    column: int
+    """Where it lies in each row. Both are whole blocks."""
+    sent: int = 0
+    summed: int = 0
+    """Where its residuals lie: that of its values, and that of a row of sums."""
+
+
+class Pieces:
+    """Lets one launch serve many tensors, each with its own blocks."""
+
+    def __init__(self, each: Sequence[Piece], block: int, device: torch.device) -> None:
+        self.each, self.length = each, sum(one.share for one in each)
+        self.values_end = max(one.start + one.size for one in each)
+        self.sent_end = max(one.sent + one.size for one in each)
+        self.summed_end = max(one.summed + one.share for one in each)
+        self.table = torch.tensor(each, dtype=torch.int64, device=device)
+        counts = torch.tensor([one.share // block for one in each], device="cpu")
+        self.owners = torch.repeat_interleave(counts).to(device, torch.int32)
+        """The piece of each block of a row."""
 
 
 class BlockJob(NamedTuple):
@@ -24,3 +54,4 @@ class BlockJob(NamedTuple):
     residual: Tensor | None
     source: Codes | None
     target: Codes | None
+    pieces: Pieces | None = None

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fxcast.codegen.block_job import BlockJob, Codes, Operation
+from fxcast.codegen.block_job import BlockJob, Codes, Operation, Piece
 from fxcast.codegen.formats import FP32
 from fxcast.codegen.ir import require_format
 
@@ -12,6 +12,10 @@ from fxcast.codegen.ir import require_format
 @torch.no_grad()
 def run(operation: Operation, job: BlockJob) -> None:
     """Gives the bits that the kernels give."""
+    if job.pieces:
+        for piece in job.pieces.each:
+            run(operation, _job_of(piece, job))
+        return
     if job.source is None:
         assert job.values is not None
         values = job.values.flatten().float()
@@ -24,6 +28,24 @@ def run(operation: Operation, job: BlockJob) -> None:
         _store(job.values, values)
     else:
         _encode(values, job.residual, job.target, job.block)
+
+
+def _job_of(piece: Piece, job: BlockJob) -> BlockJob:
+    def columns(codes: Codes | None) -> Codes | None:
+        if codes is None:
+            return None
+        scales = codes.scales.narrow(1, piece.column // job.block, piece.share // job.block)
+        return Codes(codes.data.narrow(1, piece.column, piece.share), scales)
+
+    owed = (piece.sent, piece.size) if job.source is None else (piece.summed, piece.share)
+    return job._replace(
+        length=piece.share,
+        values=None if job.values is None else job.values.narrow(0, piece.start, piece.size),
+        residual=None if job.residual is None else job.residual.narrow(0, *owed),
+        source=columns(job.source),
+        target=columns(job.target),
+        pieces=None,
+    )
 
 
 def _encode(values: Tensor, residual: Tensor | None, target: Codes, block: int) -> None:

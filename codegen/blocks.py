@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from fxcast.codegen import block_reference
-from fxcast.codegen.block_job import BlockJob, Codes, Operation
+from fxcast.codegen.block_job import BlockJob, Codes, Operation, Pieces
 from fxcast.codegen.cpu import blocks as cpu_blocks
 from fxcast.codegen.cpu import isa
 from fxcast.codegen.emit import KernelUnavailableError
@@ -95,6 +95,36 @@ def reduce_encode(
         source, target = Codes(data, scales), Codes(out_data, out_scales)
         job = BlockJob(rows, length, block, factor, None, residual, source, target)
         _build("reduce_encode", data.dtype, out_data.dtype, device)(job)
+
+
+def run_on_pieces(
+    pieces: Pieces,
+    values: Tensor | None = None,
+    residual: Tensor | None = None,
+    source: Codes | None = None,
+    target: Codes | None = None,
+    factor: float = 1.0,
+) -> None:
+    """`encode`, `decode` or `reduce_encode` for each piece in one launch, by the operands given."""
+    codes, device = source or target, pieces.table.device
+    assert codes
+    rows, length, block = _check_summands(*codes, device)
+    if length != pieces.length or len(pieces.owners) * block != length:
+        raise ValueError(f"the pieces fill {pieces.length} columns, and the codes have {length}")
+    if source and target and _check_codes(*target, device, None) != (1, length, block):
+        raise ValueError(f"the target must be [1, {length}], in blocks of {block}")
+    for name, flat, dtypes, end in (
+        ("values", values, VALUE_DTYPES, pieces.values_end),
+        ("residual", residual, (FP32.dtype,), pieces.summed_end if source else pieces.sent_end),
+    ):
+        if flat is not None and _check_flat(name, flat, dtypes, flat.numel(), device) < end:
+            raise ValueError(f"the pieces need {end} elements of {name}, not {flat.numel()}")
+    operation: Operation = "decode" if not target else "reduce_encode" if source else "encode"
+    read, written = (one.data if one else values for one in (source, target))
+    assert read is not None
+    assert written is not None
+    job = BlockJob(rows, length, block, factor, values, residual, source, target, pieces)
+    _build(operation, read.dtype, written.dtype, device)(job)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fxcast.codegen import blocks, launch
+from fxcast.codegen.block_job import Codes
 from fxcast.codegen.formats import format_named, is_fp8
 from fxcast.codegen.ir import cast_kernel
 
@@ -25,6 +26,9 @@ BLOCK = 128
 
 DEFAULT_MIN_BYTES = 1 << 20
 """About where compression starts to pay on a 2 Gbit/s link; see docs/distributed.md."""
+
+CHUNK = {"cpu": 1 << 22, "cuda": 1 << 25}
+"""Elements in a chunk. It decides which rank sums an element, and so is part of saved state."""
 
 _SAMPLED_BLOCKS = 64
 
@@ -106,21 +110,21 @@ class BlockCodec(Codec):
     ) -> None:
         if x.is_contiguous() and (residual is None or residual.is_contiguous()):
             flat = None if residual is None else residual.view(-1)
-            blocks.encode(x.view(-1), *self._parts(message, length), flat, block=BLOCK)
+            blocks.encode(x.view(-1), *self.codes_in(message, length), flat, block=BLOCK)
             return
         for row, values in enumerate(x):
             kept = None if residual is None else residual[row]
-            blocks.encode(values, *self._parts(message[row : row + 1], length), kept, block=BLOCK)
+            blocks.encode(values, *self.codes_in(message[row : row + 1], length), kept, block=BLOCK)
 
     def decode(self, message: Tensor, length: int, out: Tensor) -> None:
         if out.is_contiguous():
-            blocks.decode(*self._parts(message, length), out.view(-1), block=BLOCK)
+            blocks.decode(*self.codes_in(message, length), out.view(-1), block=BLOCK)
             return
         for row, values in enumerate(out):
-            blocks.decode(*self._parts(message[row : row + 1], length), values, block=BLOCK)
+            blocks.decode(*self.codes_in(message[row : row + 1], length), values, block=BLOCK)
 
     def reduce(self, message: Tensor, length: int, factor: float, out: Tensor) -> None:
-        blocks.reduce(*self._parts(message, round_up(length, BLOCK)), factor, out)
+        blocks.reduce(*self.codes_in(message, round_up(length, BLOCK)), factor, out)
 
     def reduce_encode(
         self,
@@ -130,13 +134,13 @@ class BlockCodec(Codec):
         out: Tensor,
         residual: Tensor | None = None,
     ) -> None:
-        source, target = self._parts(message, length), self._parts(out, length)
+        source, target = self.codes_in(message, length), self.codes_in(out, length)
         blocks.reduce_encode(*source, factor, *target, residual)
 
-    def _parts(self, message: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    def codes_in(self, message: Tensor, length: int) -> Codes:
         count = -(-length // BLOCK)
         scales = message[:, count * BLOCK : count * (BLOCK + 4)]
-        return message[:, :length].view(self.dtype), scales.view(torch.float32)
+        return Codes(message[:, :length].view(self.dtype), scales.view(torch.float32))
 
 
 def check_wire(wire: object, min_bytes: object) -> None:
@@ -157,6 +161,10 @@ def share_of(size: _Size, ranks: int) -> _Size:
     """How many of `size` values each rank sums in an all-reduce: whole blocks."""
     unit = ranks * BLOCK
     return (size + (unit - 1)) // unit * BLOCK
+
+
+def columns_in_a_chunk(device: torch.device, rows: int) -> int:
+    return round_up(max(CHUNK.get(device.type, CHUNK["cuda"]) // rows, 1), BLOCK)
 
 
 def why_uncompressed(dtype: torch.dtype, wire: str) -> str | None:

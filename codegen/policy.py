@@ -6,6 +6,8 @@ import torch
 
 from fxcast.codegen.codec import DEFAULT_MIN_BYTES, Codec, check_wire, codec_for, why_uncompressed
 
+NO_WIRE, ONE_RANK = "no wire is set", "the group has one rank"
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -27,9 +29,9 @@ class Policy:
     def objection(self, dtype: torch.dtype, ranks: int, op: object = "SUM") -> str | None:
         """Why such a message goes as it is, whatever its size."""
         if self.wire is None:
-            return "no wire is set"
+            return NO_WIRE
         if ranks == 1:
-            return "the group has one rank"
+            return ONE_RANK
         if factor_of(op, ranks) is None:
             return f"the op is {op_name(op)}, not SUM or AVG"
         return why_uncompressed(dtype, self.wire)

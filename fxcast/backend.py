@@ -60,5 +60,7 @@ def _check_peers(graph: fx.Graph, options: Options) -> None:
     senders = [each.name for each in pipeline.PASSES if each.changes_messages]
     disabled = [name for name in senders if name in options.disable]
     terms = {"wire": options.wire, "wire_min_bytes": options.wire_min_bytes, "disable": disabled}
+    # They decide whether an all-gather carries codes.
+    terms |= {name: getattr(options, name) for name in ("matmul", "scaling", "matmul_min_size")}
     for group in groups_of(graph):
         agree_through_store(group, terms)

@@ -32,8 +32,10 @@ def mark_formats(module: fx.GraphModule, plan: Plan) -> None:
     for one in held.values():
         formats |= zip(map(id, one.modules()), matcher.formats(one), strict=True)
     if not called <= formats.keys():  # such as those of a global model
-        alive = {id(one): one for one in all_modules()}
-        formats |= {id_: matcher.formats(alive[id_])[0] for id_ in called if id_ in alive}
+        others = [one for one in all_modules() if id(one) in called and id(one) not in formats]
+        # A library's function in the shape of a module is part of whichever module calls it.
+        others = [one for one in others if not held or _is_in_a_model(one)]
+        formats |= {id(one): matcher.formats(one)[0] for one in others}
     owner = [id(held["self"])] if "self" in held else []
     for call in calls:
         known = [formats[id_] for id_ in (*owner, *compat.module_ids(call)) if id_ in formats]
@@ -42,6 +44,10 @@ def mark_formats(module: fx.GraphModule, plan: Plan) -> None:
     for name, one in held.items():
         is_alike = functools.partial(matcher.agrees, name, matcher.formats(one))
         compat.add_guard(is_alike, f"fxcast: 'precision' gives {name} the same formats")
+
+
+def _is_in_a_model(module: nn.Module) -> bool:
+    return any(next(one.parameters(), None) is not None for one in with_owners(module))
 
 
 class _Matcher:

@@ -84,7 +84,7 @@ PASSES = [
     # Before the split, so that forward and backward agree on each value that they share.
     Pass("settle", Level.JOINT, settle, is_exact=True),
     # After the roundings are settled, and before the split, so that backward saves 8 bits.
-    Pass("scaled", Level.JOINT, scaled, is_exact=False),
+    Pass("scaled", Level.JOINT, scaled, is_exact=False, changes_messages=True),
     Pass("keep", Level.JOINT, kept_codes, is_exact=False),
     Pass("selects", Level.JOINT, selects, is_exact=True),
     # Before the split, while a choice by size can still add a guard.

@@ -15,10 +15,12 @@ _SOURCE = """\
 
 {preamble}
 
-extern "C" void kernel(const Blocks<{values}>* job) {{ {operation}<{source}, {target}>(*job); }}
+extern "C" void kernel(const Blocks<{values}>* job) {{
+  for_each_piece(*job, {operation}<{source}, {target}>);
+}}
 """
 
-_pack = struct.Struct("4qd12q").pack
+_pack = struct.Struct("4qd14q").pack
 
 
 def build(
@@ -38,7 +40,9 @@ def build(
     def launch(job: BlockJob) -> None:
         flat = _flat_fields(job.values) + _flat_fields(job.residual)
         codes = _code_fields(job.source) + _code_fields(job.target)
-        function(_pack(max_threads(), job.rows, job.length, job.block, job.factor, *flat, *codes))
+        pieces = (job.pieces.table.data_ptr(), len(job.pieces.each)) if job.pieces else (0, 0)
+        sizes = job.rows, job.length, job.block
+        function(_pack(max_threads(), *sizes, job.factor, *flat, *codes, *pieces))
 
     return launch
 

@@ -58,14 +58,14 @@ _WRITE_CODES = """\
         y = tl.div_rn(x, scale)
         if residual is not None:
             unit = tl.div_rn(peak, scale)
-            owed = tl.load(residual + i, kept)
+            owed = tl.load(residual + j, kept)
             if mask is not None:
                 owed = tl.where(kept, owed, 0.0)
             y = tl.where(unit > 0, y + owed * unit, y)
             limited = tl.where(y < -{largest}, -{largest}, y)
             code = encode_{target}(tl.where(y > {largest}, {largest}, limited))
             error = (y - decode_{target}(code)) * tl.div_rn(1.0, unit)
-            tl.store(residual + i, tl.where(unit > 0, error, owed), kept)
+            tl.store(residual + j, tl.where(unit > 0, error, owed), kept)
         else:
             code = encode_{target}(y)
         tl.store(target + row * target_stride + column, code, mask)"""
@@ -90,7 +90,7 @@ def dequantize(data, scales, column, number, mask, exists):
 
 @triton.jit
 def compute({operands},
-        row, number, column, i, mask, present, kept, MEASURES: tl.constexpr):
+        row, number, column, i, j, mask, present, kept, MEASURES: tl.constexpr):
     exists = number < blocks
     {read}
     {write}
@@ -112,18 +112,37 @@ def kernel({operands},
     # A mask would make every access scalar, so only a tile with something missing has one.
     if (offset + WIDTH <= block) & (end <= length) & (row * length + end <= limit):
         compute({operands},
-            row, number, column, i, None, None, None, MEASURES)
+            row, number, column, i, i, None, None, None, MEASURES)
     else:
         mask = (within < block) & (column < length)
         compute({operands},
-            row, number, column, i, mask, mask & (i < size), mask & (i < residual_size), MEASURES)
+            row, number, column, i, i, mask, mask & (i < size), mask & (i < residual_size),
+            MEASURES)
+
+
+@triton.jit(do_not_specialize=["size", "residual_size", "rows", "blocks", "tiles"])
+def pieces_kernel({operands},
+        table, owners, tiles, GROUP: tl.constexpr, WIDTH: tl.constexpr):
+    row = (tl.program_id(0) // tiles).to(tl.int64)
+    number = (tl.program_id(0) % tiles).to(tl.int64) * GROUP + tl.arange(0, GROUP)[:, None]
+    column = number * WIDTH + tl.arange(0, WIDTH)[None, :]
+    mask = column < length
+    piece = table + 6 * tl.load(owners + tl.minimum(number, blocks - 1)).to(tl.int64)
+    at = row * tl.load(piece + 2) + column - tl.load(piece + 3)
+    present = mask & (at < tl.load(piece + 1))
+    if values is None:
+        owed, kept = tl.load(piece + 5), mask
+    else:
+        owed, kept = tl.load(piece + 4), present
+    compute({operands},
+        row, number, column, tl.load(piece) + at, owed + at, mask, present, kept, False)
 """
 
 
 def source_text(
     operation: Operation, source: Format, target: Format, hardware: Collection[Format]
 ) -> str:
-    """A module that defines `kernel`."""
+    """A module that defines `kernel` and `pieces_kernel`."""
     names = {"source": source.name, "target": target.name, "largest": target.largest}
     write = _WRITE_CODES if operation.endswith("encode") else _WRITE_VALUES
     return _SOURCE.format(
@@ -161,23 +180,25 @@ def arguments(operation: Operation, job: BlockJob) -> tuple[int, dict[str, Any]]
         "blocks": blocks,
         **_code_arguments("source", job.source),
         **_code_arguments("target", job.target),
-        "block": job.block,
         "tiles": tiles,
-        "limit": min(size, residual_size),
         "GROUP": group,
         "WIDTH": width,
-        "MEASURES": False,
-    }
+    } | (
+        {"table": job.pieces.table, "owners": job.pieces.owners}
+        if job.pieces
+        else {"block": job.block, "limit": min(size, residual_size), "MEASURES": False}
+    )
 
 
 def build(
     operation: Operation, source: Format, target: Format, hardware: Collection[Format]
 ) -> Callable[[BlockJob], None]:
     """The kernel that reads the format `source` and writes the format `target`."""
-    kernel = load_module(source_text(operation, source, target, hardware)).kernel
+    module = load_module(source_text(operation, source, target, hardware))
 
     def launch(job: BlockJob) -> None:
         programs, named = arguments(operation, job)
+        kernel = module.pieces_kernel if job.pieces else module.kernel
         with torch.cuda.device_of(named["target" if job.target else "source"]):
             if named["peaks"] is not None:
                 kernel[(programs,)](**named | {"MEASURES": True}, **OPTIONS)

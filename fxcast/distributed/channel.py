@@ -9,11 +9,9 @@ enqueues work, on a side stream, so it runs on the caller's thread and uses the 
 """
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -22,6 +20,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from fxcast.distributed.compat import native
+from fxcast.distributed.work import StreamWork, Work
 
 Wait = Callable[[], None]
 """Returns when an exchange has finished, or raises the process group's error."""
@@ -36,6 +35,7 @@ class Channel:
         self._group = weakref.ref(group)
         self.device = device
         self.rank, self.size = group.rank(), group.size()
+        self._in_use: dict[dist.Work, Sequence[Tensor]] = {}
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -46,19 +46,20 @@ class Channel:
 
     def submit(
         self, job: Callable[[], object], results: list[Tensor], uses: Sequence[Tensor] = ()
-    ) -> Future[Any]:
-        """Runs `job` after the earlier ones. The future gives `results`.
+    ) -> dist.Work:
+        """Runs `job` after the earlier ones. The work gives `results`.
 
-        `uses` are the job's other tensors, whose memory must last as long as the job.
+        They and `uses` are held until the job has ended or is waited for. `record_stream` would
+        leave it to the allocator when FSDP2's buffers are free again, and so how much it needs.
         """
-        future: Future[Any] = Future(devices=[self.device])
+        for ended in [one for one in list(self._in_use) if one.is_completed()]:
+            self._in_use.pop(ended, None)
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._stream), torch.no_grad():
-            for tensor in (*results, *uses):
-                tensor.record_stream(self._stream)
             job()
-            future.set_result(results)  # records the event that a waiting stream blocks on
-        return future
+        work = StreamWork(self._stream, results, lambda work: self._in_use.pop(work, None))
+        self._in_use[work] = (*results, *uses)
+        return work
 
     def all_to_all(
         self, out: Tensor, data: Tensor, out_sizes: Sequence[int], sizes: Sequence[int]
@@ -68,6 +69,10 @@ class Channel:
 
     def all_gather(self, out: Tensor, data: Tensor) -> Wait:
         return _waiting([native("all_gather")(out, data, self.group, async_op=True)])
+
+    def share(self, out: Tensor, data: Tensor, sizes: Sequence[int]) -> Wait:
+        """An all-gather among the ranks whose size is not 0. The others make their own."""
+        return self.all_to_all(out, data.repeat(sum(map(bool, sizes))), sizes, sizes)
 
     def broadcast(self, data: Tensor, source: int) -> Wait:
         return _waiting([dist.broadcast(data, group=self.group, async_op=True, group_src=source)])
@@ -80,7 +85,7 @@ class Channel:
 class _CpuChannel(Channel):
     def submit(
         self, job: Callable[[], object], results: list[Tensor], uses: Sequence[Tensor] = ()
-    ) -> Future[Any]:
+    ) -> dist.Work:
         future: Future[Any] = Future()
         inference = torch.is_inference_mode_enabled()
 
@@ -94,7 +99,7 @@ class _CpuChannel(Channel):
                 future.set_result(results)
 
         self._worker.submit(run)
-        return future
+        return Work(future)
 
     def all_to_all(
         self, out: Tensor, data: Tensor, out_sizes: Sequence[int], sizes: Sequence[int]
@@ -103,6 +108,9 @@ class _CpuChannel(Channel):
 
     def all_gather(self, out: Tensor, data: Tensor) -> Wait:
         return self._exchange(out.view(self.size, len(data)).unbind(), [data] * self.size)
+
+    def share(self, out: Tensor, data: Tensor, sizes: Sequence[int]) -> Wait:
+        return self._exchange(out.split(list(sizes)), [data[:size] for size in sizes])
 
     def broadcast(self, data: Tensor, source: int) -> Wait:
         """Down a binary tree, so that no rank sends more than two copies."""
@@ -126,6 +134,27 @@ class _CpuChannel(Channel):
     @functools.cached_property
     def _worker(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(1, thread_name_prefix="fxcast-collectives")
+
+
+class Circle:
+    """Some of a channel's ranks. All its circles exchange at once, so they need no groups."""
+
+    def __init__(self, channel: Channel, members: Sequence[int]) -> None:
+        self._channel, self._members = channel, sorted(members)
+        self.rank, self.size = self._members.index(channel.rank), len(members)
+        self.device = channel.device
+
+    def all_to_all(
+        self, out: Tensor, data: Tensor, out_sizes: Sequence[int], sizes: Sequence[int]
+    ) -> Wait:
+        return self._channel.all_to_all(out, data, self._spread(out_sizes), self._spread(sizes))
+
+    def all_gather(self, out: Tensor, data: Tensor) -> Wait:
+        return self._channel.share(out, data, self._spread([len(data)] * self.size))
+
+    def _spread(self, sizes: Sequence[int]) -> list[int]:
+        of_member = dict(zip(self._members, sizes, strict=True))
+        return [of_member.get(rank, 0) for rank in range(self._channel.size)]
 
 
 _channels: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, Channel]]"
@@ -155,38 +184,3 @@ def _waiting(works: list[Any]) -> Wait:
             work.wait()
 
     return wait
-
-
-class Work(dist.Work):
-    """What a collective returns with `async_op=True`."""
-
-    def __init__(self, future: Future[Any]) -> None:
-        super().__init__()
-        self._future = future
-
-    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        if timeout:
-            done = threading.Event()
-            self._future.add_done_callback(lambda _: done.set())
-            if not done.wait(timeout.total_seconds()):
-                raise RuntimeError(f"the collective timed out after {timeout}")
-        self._future.wait()
-        return True
-
-    def is_completed(self) -> bool:
-        return self._future.done()
-
-    def result(self) -> list[Tensor]:
-        tensors: list[Tensor] = self._future.wait()
-        return tensors
-
-    def get_future(self) -> Future[Any]:
-        # C++ sees a Python future's exception only once a callback has raised it.
-        return self._future.then(lambda done: done.wait())
-
-
-def finish(future: Future[Any], async_op: bool) -> Work | None:
-    if async_op:
-        return Work(future)
-    future.wait()
-    return None

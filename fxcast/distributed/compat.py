@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from fxcast.codegen.policy import op_name
+
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import GradBucket as GradBucket
 else:
@@ -46,8 +48,24 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def premultiplier_of(op: Any) -> float | None:
+    """The factor of a PREMUL_SUM, unless it is a tensor, which the host must not wait for."""
+    factor = op.__getstate__()[1] if op_name(op) == "PREMUL_SUM" else None
+    return factor if isinstance(factor, float) else None
+
+
+def units_of(module: Any) -> list[Any]:
+    """The sets of parameters that FSDP2 sends together: one for each mesh that the module has.
+
+    Modules that were sharded as a list have the same.
+    """
+    state = module._get_fsdp_state()
+    units = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [state._fsdp_param_group] if units is None else units))
+
+
 class Sharding(NamedTuple):
-    """How FSDP2 holds the parameters of one module."""
+    """How FSDP2 holds the parameters of one unit."""
 
     shard_group: "torch.distributed.ProcessGroup | None"
     replica_group: "torch.distributed.ProcessGroup | None"
@@ -58,11 +76,7 @@ class Sharding(NamedTuple):
     """The global ranks of the mesh, or of the larger one that it is a slice of."""
 
 
-def sharding_of(module: Any) -> Sharding | None:
-    """None if all the module's parameters belong to inner FSDP modules."""
-    unit = module._get_fsdp_state()._fsdp_param_group
-    if unit is None:
-        return None
+def sharding_of(unit: Any) -> Sharding:
     trained = [one for one in unit.fsdp_params if one.sharded_param.requires_grad]
     return Sharding(
         getattr(unit.mesh_info, "shard_process_group", None),
@@ -73,7 +87,11 @@ def sharding_of(module: Any) -> Sharding | None:
     )
 
 
-def replace_replica_group(module: Any, stand_in: object) -> None:
-    unit = module._get_fsdp_state()._fsdp_param_group
+def set_collectives(unit: Any, all_gather: object, reduce_scatter: object) -> None:
+    """FSDP2's own setters refuse a module with several meshes."""
+    unit._all_gather_comm, unit._reduce_scatter_comm = all_gather, reduce_scatter
+
+
+def replace_replica_group(unit: Any, stand_in: object) -> None:
     unit.mesh_info = copy.copy(unit.mesh_info)
     unit.mesh_info.replicate_process_group = stand_in

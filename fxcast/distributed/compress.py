@@ -14,6 +14,7 @@ from fxcast.distributed import compat
 from fxcast.distributed.ddp import HookState, compress_hook
 from fxcast.distributed.deepspeed import compress_engine, is_engine
 from fxcast.distributed.handle import Handle
+from fxcast.distributed.hosts import Hosts, check_hosts
 
 
 def compress(
@@ -23,6 +24,7 @@ def compress(
     error_feedback: bool | None = None,
     all_gather: bool = False,
     wire_min_bytes: int = DEFAULT_MIN_BYTES,
+    hosts: Hosts = None,
 ) -> Handle:
     """Has a DDP or FSDP2 model, or a DeepSpeed engine, send its gradients as `wire`. This is lossy.
 
@@ -32,25 +34,29 @@ def compress(
         error_feedback: Adds what rounding withheld to the next step's gradient. That takes fp32
             memory for every parameter, unsharded, so the default is on for DDP and off for FSDP2.
             DeepSpeed has none.
-        all_gather: For FSDP2, also compresses the weights, which changes what the forward sees.
+        all_gather: For FSDP2 and ZeRO 3, also compresses the weights that the forward sees.
         wire_min_bytes: Smaller messages go as they are. For DDP it is the whole model's size.
+        hosts: "launcher", or a device mesh whose last dimension is a host. Compresses only
+            between hosts.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a DDP or FSDP2 model or an engine, not {type(model).__name__}")
     policy, model = Policy(wire, wire_min_bytes), compat.uncompiled(model)
-    if all_gather and (isinstance(model, DistributedDataParallel) or is_engine(model)):
-        raise ValueError("all_gather=True is for FSDP2 only; leave it out")
     if is_engine(model):
-        return compress_engine(model, policy, bool(error_feedback))
+        return compress_engine(model, policy, bool(error_feedback), all_gather, hosts)
     if isinstance(model, DistributedDataParallel):
+        if all_gather:
+            raise ValueError("all_gather=True is for ZeRO 3 and FSDP2 only; leave it out")
         feedback = error_feedback is not False
-        state = HookState(model, wire, error_feedback=feedback, wire_min_bytes=wire_min_bytes)
+        state = HookState(
+            model, wire, error_feedback=feedback, wire_min_bytes=wire_min_bytes, hosts=hosts
+        )
         model.register_comm_hook(state, compress_hook)
         return state
 
     from fxcast.distributed.fsdp import compress_fsdp  # FSDP is slow to import
 
-    return compress_fsdp(model, policy, bool(error_feedback), all_gather)
+    return compress_fsdp(model, policy, bool(error_feedback), all_gather, hosts)
 
 
 def check_settings(wire: str | None, settings: Mapping[str, Any]) -> None:
@@ -61,6 +67,7 @@ def check_settings(wire: str | None, settings: Mapping[str, Any]) -> None:
         if name not in known:
             raise TypeError(f"fxcast: there is no setting {name!r}; choose from {', '.join(known)}")
     check_wire(wire, settings.get("wire_min_bytes", DEFAULT_MIN_BYTES))
+    check_hosts(settings.get("hosts"))
 
 
 def compress_unless_alone(model: nn.Module, wire: str | None, **settings: Any) -> Handle:

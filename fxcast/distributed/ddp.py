@@ -5,18 +5,21 @@ the bucket: each parameter has its own blocks, owners and error feedback, and th
 model decides on compression.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fxcast.codegen.codec import DEFAULT_MIN_BYTES, Codec, share_of
+from fxcast.codegen.codec import DEFAULT_MIN_BYTES, BlockCodec, Codec
 from fxcast.codegen.policy import Policy
-from fxcast.distributed import algorithms, compat
+from fxcast.distributed import compat
 from fxcast.distributed.agreement import gather
-from fxcast.distributed.algorithms import Feedback
-from fxcast.distributed.channel import Work, channel_for
+from fxcast.distributed.cuts import Cut, Summand
 from fxcast.distributed.handle import Handle
+from fxcast.distributed.hosts import Hosts
+from fxcast.distributed.route import Route
 
 
 class HookState(Handle):
@@ -29,6 +32,7 @@ class HookState(Handle):
         *,
         error_feedback: bool = True,
         wire_min_bytes: int = DEFAULT_MIN_BYTES,
+        hosts: Hosts = None,
     ) -> None:
         model = compat.uncompiled(model)
         if not isinstance(model, DistributedDataParallel):
@@ -37,7 +41,9 @@ class HookState(Handle):
         self.model = model
         policy = Policy(wire, wire_min_bytes)
         members = dist.get_process_group_ranks(self.group)
-        super().__init__(policy, error_feedback, self.group.rank(), self.group.size(), members)
+        super().__init__(
+            policy, error_feedback, self.group.rank(), self.group.size(), members, hosts
+        )
 
         # The names are the same whether or not the model, or a part of it, is compiled.
         parameters = {
@@ -46,13 +52,17 @@ class HookState(Handle):
             if parameter.requires_grad
         }
         self._size = sum(parameter.numel() for parameter in parameters.values())
-        self._feedback: dict[Tensor, Feedback] = {}
         self.agree_with(self.group, model.device, adapter="DDP")
-        for name, parameter in parameters.items():
-            if self.error_feedback and isinstance(self.choose(parameter.dtype), Codec):
-                feedback = Feedback.zeros(parameter.numel(), parameter.device, self.world_size)
-                self._feedback[parameter] = feedback
-                self.residuals |= {f"{name}/sent": feedback.sent, f"{name}/summed": feedback.summed}
+        route = self.route(self.group, model.device)
+        fed_back = {
+            name: one
+            for name, one in parameters.items()
+            if self.error_feedback and isinstance(self.choose(route, one.dtype), Codec)
+        }
+        sizes = {name: one.numel() for name, one in fed_back.items()}
+        self._memory, summands = self.add_feedback(route, sizes)
+        self._summands: dict[Tensor, Summand] = dict(zip(fed_back.values(), summands, strict=True))
+        self._cuts: dict[int, tuple[list[Summand], Sequence[Cut]]] = {}
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -60,26 +70,35 @@ class HookState(Handle):
         group: dist.ProcessGroup = self.model.process_group
         return group
 
-    def choose(self, dtype: torch.dtype) -> Codec | str:
-        return self.policy.choose(dtype, self._size, self.world_size)
+    def choose(self, route: Route, dtype: torch.dtype) -> Codec | str:
+        return route.choose(self.policy, dtype, self._size)
 
-    def gradients_in(self, bucket: compat.GradBucket) -> list[tuple[Tensor, Feedback | None]]:
-        """Each parameter's flat stretch of the bucket, with its error feedback."""
-        buffer = bucket.buffer()
-        return [
-            (buffer.as_strided([view.numel()], [1], view.storage_offset()), self._feedback.get(one))
-            for one, view in zip(bucket.parameters(), bucket.gradients(), strict=True)
-        ]
+    def cuts_of(
+        self, bucket: compat.GradBucket, route: Route, codec: Codec
+    ) -> tuple[Sequence[Cut], Tensor | None]:
+        """The bucket's chunks, and the memory of their residuals."""
+        parameters = bucket.parameters()
+        has_feedback = parameters[0] in self._summands
+        if has_feedback:
+            summands = [self._summands[one] for one in parameters]
+        else:
+            # Only blocks depend on where a parameter begins.
+            each = parameters if isinstance(codec, BlockCodec) else [bucket.buffer()]
+            summands = [Summand(one.numel()) for one in each]
+        if self._cuts.get(bucket.index(), (None,))[0] != summands:
+            self._cuts[bucket.index()] = summands, route.cuts(summands)
+        return self._cuts[bucket.index()][1], self._memory if has_feedback else None
 
 
 # DDP compares these annotations with the classes themselves, so they may not be strings.
 def compress_hook(state: HookState, bucket: compat.GradBucket) -> torch.futures.Future[Tensor]:
     """Averages one bucket of gradients over the ranks."""
     buffer = bucket.buffer()
-    channel = channel_for(state.group, buffer.device)
-    # A bucket of complex gradients has a real buffer, and `gradients()` covers only half of it.
-    dtype = next((one.dtype for one in bucket.parameters() if one.is_complex()), buffer.dtype)
-    codec = "a sparse gradient" if buffer.is_sparse else state.choose(dtype)
+    route = state.route(state.group, buffer.device)
+    channel = route.channel
+    first = bucket.parameters()[0]
+    dtype = first.dtype if first.is_complex() else buffer.dtype  # their buffer is real
+    codec = "a sparse gradient" if buffer.is_sparse else state.choose(route, dtype)
     ranks = state.world_size
     if compat.averages_over_active_ranks(state.model):
         flags: list[list[int]] = []
@@ -91,14 +110,13 @@ def compress_hook(state: HookState, bucket: compat.GradBucket) -> torch.futures.
         state.ledger.count_skipped(buffer, codec)
         work = dist.all_reduce(buffer.div_(ranks), group=state.group, async_op=True)
     else:
-        gradients = state.gradients_in(bucket)
-        shares = (share_of(len(gradient), channel.size) for gradient, _ in gradients)
-        encoded_bytes = channel.size * sum(map(codec.row_bytes, shares))
+        cuts, residuals = state.cuts_of(bucket, route, codec)
+        encoded_bytes = channel.size * sum(codec.row_bytes(cut.length) for cut in cuts)
 
         def job() -> None:
             state.ledger.count_compressed("all_reduce", channel.size, buffer, codec, encoded_bytes)
-            algorithms.all_reduce(channel, codec, gradients, 1 / ranks)
+            route.all_reduce(codec, buffer, 1 / ranks, cuts, residuals)
 
-        work = Work(channel.submit(job, [buffer]))
+        work = channel.submit(job, [buffer])
     result: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.wait()[0])
     return result

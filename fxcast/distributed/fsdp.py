@@ -1,73 +1,84 @@
 """Compressed communication for FSDP2: reduce-scatter, all-gather, and HSDP's all-reduce."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from fxcast.codegen.policy import Policy, factor_of
-from fxcast.distributed import algorithms, compat
-from fxcast.distributed.algorithms import Feedback
-from fxcast.distributed.channel import channel_for, finish
+from fxcast.codegen.policy import Policy
+from fxcast.distributed import compat, stand_in
 from fxcast.distributed.compat import native
 from fxcast.distributed.handle import Handle
-from fxcast.distributed.stand_in import CompressingGroup
+from fxcast.distributed.hosts import Hosts
+from fxcast.distributed.ledger import WEIGHTS_NOT_ASKED
+from fxcast.distributed.work import finish
 
 
 def compress_fsdp(
-    model: nn.Module, policy: Policy, error_feedback: bool, all_gather: bool
+    model: nn.Module, policy: Policy, error_feedback: bool, all_gather: bool, hosts: Hosts
 ) -> Handle:
-    units: dict[str, Any] = {
-        name.replace("_orig_mod.", "").removesuffix("_orig_mod"): module
-        for name, module in model.named_modules()
-        if isinstance(module, FSDPModule)
-    }
-    if not units:
-        raise TypeError(
-            f"cannot compress a {type(model).__name__}: wrap the model in DistributedDataParallel, "
-            "shard it with fully_shard, or give it to deepspeed.initialize, and pass the result"
-        )
-    layouts = {name: compat.sharding_of(module) for name, module in units.items()}
-    members = sorted({rank for one in filter(None, layouts.values()) for rank in one.members})
+    names = _names_of_units(model)
+    layouts = {unit: compat.sharding_of(unit) for unit in names}
+    members = sorted({rank for one in layouts.values() for rank in one.members})
     members = members or list(range(dist.get_world_size()))  # a model without parameters
-    handle = Handle(policy, error_feedback, members.index(dist.get_rank()), len(members), members)
+    rank = members.index(dist.get_rank())
+    handle = Handle(policy, error_feedback, rank, len(members), members, hosts)
     groups = {
         group: sharding.device
-        for sharding in filter(None, layouts.values())
+        for sharding in layouts.values()
         for group in filter(None, (sharding.shard_group, sharding.replica_group))
     }
     for group, device in groups.items():
         handle.agree_with(group, device, adapter="FSDP2", all_gather=all_gather)
+    routes = {group: handle.route(group, device) for group, device in groups.items()}
 
-    for name, sharding in layouts.items():
-        if sharding is None:
-            continue
-        if sharding.shard_group is not None:
-            residual = None
-            if handle.error_feedback:
-                size = sharding.shard_group.size() * sharding.shard_size
+    for unit, sharding in layouts.items():
+        *others, name = names[unit]
+        kinds = ("scattered", "sent", "summed")
+        handle.unused_names.update(f"{other}/{kind}" for other in others for kind in kinds)
+        if group_of_shards := sharding.shard_group:
+            route, residual = routes[group_of_shards], None
+            if handle.error_feedback and not route.is_one_host:
+                size = route.scattered_size(group_of_shards.size() * sharding.shard_size)
                 residual = torch.zeros(size, dtype=torch.float32, device=sharding.device)
-                handle.residuals[f"{name}/scattered"] = residual
-            units[name].set_custom_reduce_scatter(_ReduceScatter(handle, residual))
-            units[name].set_custom_all_gather(_AllGather(handle, all_gather))
-        if sharding.replica_group is not None:
-            feedback = None
-            if handle.error_feedback:
-                feedback = Feedback.zeros(
-                    sharding.shard_size, sharding.device, sharding.replica_group.size()
-                )
-                handle.residuals |= {
-                    f"{name}/sent": feedback.sent,
-                    f"{name}/summed": feedback.summed,
-                }
+                handle.residuals[f"{name}/scattered{route.mark}"] = residual
+            compat.set_collectives(
+                unit, _AllGather(handle, all_gather), _ReduceScatter(handle, residual)
+            )
+        if replicas := sharding.replica_group:
+            route, feedback = routes[replicas], None
+            if handle.error_feedback and not route.is_one_host:
+                feedback = handle.add_feedback(route, {name: sharding.shard_size})
             # No hook replaces HSDP's all-reduce.
             compat.replace_replica_group(
-                units[name], CompressingGroup(handle, sharding.replica_group, feedback)
+                unit, stand_in.CompressingGroup(handle, replicas, feedback)
             )
     return handle
+
+
+def _names_of_units(model: nn.Module) -> dict[Any, list[str]]:
+    """A unit has a name for each module that it was made from."""
+    modules = {name: one for name, one in model.named_modules() if isinstance(one, FSDPModule)}
+    if any(isinstance(one, FullyShardedDataParallel) for one in model.modules()):
+        raise TypeError(
+            "cannot compress FSDP 1, which Accelerate and the Trainer use by default; set "
+            "fsdp_version to 2 in their FSDP config, or shard the model with fully_shard"
+        )
+    if not modules:
+        raise TypeError(
+            f"cannot compress a {type(model).__name__}: wrap the model in DistributedDataParallel, "
+            "shard it with fully_shard, or give it to deepspeed.initialize, and pass the result"
+        )
+    names = defaultdict(list)
+    for name, module in modules.items():
+        name = name.replace("_orig_mod.", "").removesuffix("_orig_mod")
+        for number, unit in enumerate(compat.units_of(module)):
+            names[unit].append(f"{name}/mesh {number}" if number else name)
+    return names
 
 
 class _Allocating:
@@ -91,16 +102,11 @@ class _AllGather(_Allocating):
         async_op: bool = False,
     ) -> Any:
         out, values = output_tensor, input_tensor
-        codec = self.handle.policy.choose(out.dtype, len(out), group.size())
-        codec = codec if self.enabled else "all_gather=True is not set"
-        self.handle.ledger.count("all_gather", group.size(), values, codec)
-        if isinstance(codec, str):
-            return native("all_gather")(out, values, group=group, async_op=async_op)
-        channel = channel_for(group, out.device)
-        future = channel.submit(
-            lambda: algorithms.all_gather(channel, codec, out, values), [out], [values]
-        )
-        return finish(future, async_op)
+        if not self.enabled:
+            self.handle.ledger.count_skipped(values, WEIGHTS_NOT_ASKED)
+        elif work := stand_in.all_gather(self.handle, group, out, values):
+            return finish(work, async_op)
+        return native("all_gather")(out, values, group=group, async_op=async_op)
 
 
 class _ReduceScatter(_Allocating):
@@ -117,16 +123,6 @@ class _ReduceScatter(_Allocating):
         async_op: bool = False,
     ) -> Any:
         out, values = output_tensor, input_tensor
-        codec = self.handle.policy.choose(values.dtype, len(values), group.size(), op)
-        self.handle.ledger.count("reduce_scatter", group.size(), values, codec)
-        if isinstance(codec, str):
-            return native("reduce_scatter")(out, values, op=op, group=group, async_op=async_op)
-        channel, factor = channel_for(group, out.device), factor_of(op, group.size()) or 1.0
-        # FSDP leaves out the parameters that got no gradient, and the rest then lie elsewhere.
-        fits = self.residual is not None and len(self.residual) == len(values)
-        residual = self.residual if fits else None
-
-        def job() -> None:
-            algorithms.reduce_scatter(channel, codec, out, values, factor, residual)
-
-        return finish(channel.submit(job, [out], [values]), async_op)
+        if work := stand_in.reduce_scatter(self.handle, group, out, values, op, self.residual):
+            return finish(work, async_op)
+        return native("reduce_scatter")(out, values, op=op, group=group, async_op=async_op)

@@ -1,7 +1,8 @@
-"""torch.distributed's collectives, with two more arguments.
+"""torch.distributed's collectives, with more arguments.
 
 `wire` is "e4m3", "e5m2", "bf16" or "fp16", and is lossy; with None nothing is lost. A message of
-fewer than `wire_min_bytes` goes as it is. Every rank first checks that all pass the same.
+fewer than `wire_min_bytes` goes as it is. With `hosts`, only what travels between hosts is
+compressed. Every rank first checks that all pass the same.
 """
 
 import functools
@@ -20,10 +21,12 @@ from fxcast.codegen.layout import require_allocated
 from fxcast.codegen.policy import Policy, factor_of, op_name
 from fxcast.distributed import algorithms
 from fxcast.distributed.agreement import agree
-from fxcast.distributed.channel import Work, channel_for, default_group, finish
+from fxcast.distributed.channel import default_group
 from fxcast.distributed.compat import native
+from fxcast.distributed.hosts import Hosts, host_numbers, route_for
 from fxcast.distributed.ledger import Ledger
 from fxcast.distributed.verbatim import as_bytes
+from fxcast.distributed.work import finish
 
 Group = dist.ProcessGroup | None
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -61,6 +64,7 @@ class _Collective:
         group: Group,
         async_op: bool,
         policy: Policy,
+        hosts: Hosts = None,
         **terms: object,
     ) -> None:
         if (out.dtype, out.device) != (data.dtype, data.device):
@@ -70,11 +74,16 @@ class _Collective:
             )
         if out.is_sparse:
             raise ValueError("fxcast.distributed takes dense tensors; use torch.distributed")
-        self.channel = channel_for(default_group(group), data.device)
+        numbers = host_numbers(hosts)
+        # A host's sum of fp8 tensors would need a second rounding.
+        self.route = route_for(
+            default_group(group), data.device, None if is_fp8(data.dtype) else numbers
+        )
+        self.channel = self.route.channel
         require_allocated(data, "the input")
         require_allocated(out, "the output")
         self.policy, self.async_op = policy, async_op
-        self.terms = {**terms, **asdict(policy), "dtype": str(data.dtype)}
+        self.terms = {**terms, **asdict(policy), "dtype": str(data.dtype), "hosts": numbers}
         self._given, self._out = out, out.detach()
         self.data = data.detach().resolve_conj().resolve_neg().contiguous().view(-1)
         if out is data:
@@ -87,12 +96,14 @@ class _Collective:
         compressed: Callable[[Codec], None],
         plain: Callable[[Tensor, Tensor], Any],
         op: object | None = None,
-    ) -> Work | None:
+    ) -> dist.Work | None:
         """`plain(out, data)` starts torch's own collective. `op` is a reduction's."""
         ranks, dtype = self.channel.size, self.data.dtype
         self.terms |= {"elements": len(self.data), "op": op_name(op)}
         size = max(len(self.data), len(self.out))
-        choice = self.policy.choose(dtype, size, ranks, dist.ReduceOp.SUM if op is None else op)
+        choice = self.route.choose(
+            self.policy, dtype, size, dist.ReduceOp.SUM if op is None else op
+        )
         # A tensor that is fp8 already is sent as it is, and still summed in fp32.
         sums_fp8 = is_fp8(self.data.dtype) and factor_of(op, ranks) is not None
         if isinstance(choice, str) and not sums_fp8:
@@ -109,15 +120,17 @@ class _Collective:
     def count(self, choice: Codec | str) -> None:
         _ledger.count(str(self.terms["collective"]), self.channel.size, self.data, choice)
 
-    def submit(self, job: Callable[[], None]) -> Work | None:
+    def submit(self, job: Callable[[], None]) -> dist.Work | None:
         def whole() -> None:
             job()
             self._deliver(self.out)
 
-        future = self.channel.submit(whole, self._results(), [self.out, self.data])
-        return finish(future, self.async_op)
+        work = self.channel.submit(whole, self._results(), [self.out, self.data])
+        return finish(work, self.async_op)
 
-    def _run_plainly(self, plain: Callable[[Tensor, Tensor], Any], reduces: bool) -> Work | None:
+    def _run_plainly(
+        self, plain: Callable[[Tensor, Tensor], Any], reduces: bool
+    ) -> dist.Work | None:
         agreed = self.channel.submit(functools.partial(agree, self.channel, self.terms), [])
         if not self.async_op:
             agreed.wait()
@@ -132,7 +145,7 @@ class _Collective:
             self._deliver(out if widens else self.out)
 
         if self.async_op:
-            return Work(self.channel.submit(job, self._results(), [out, data]))
+            return self.channel.submit(job, self._results(), [out, data])
         job()
         return None
 
@@ -174,15 +187,16 @@ def all_reduce(
     *,
     wire: str | None = None,
     wire_min_bytes: int = DEFAULT_MIN_BYTES,
-) -> Work | None:
+    hosts: Hosts = None,
+) -> dist.Work | None:
     """Reduces `tensor` in place, and leaves the same bits on every rank."""
     if _is_outside(group):
         return None
     policy = Policy(wire, wire_min_bytes)
-    call = _Collective(tensor, tensor, group, async_op, policy, collective="all_reduce")
+    call = _Collective(tensor, tensor, group, async_op, policy, hosts, collective="all_reduce")
     factor = factor_of(op, call.channel.size) or 1.0
     return call.run(
-        lambda codec: algorithms.all_reduce(call.channel, codec, [(call.data, None)], factor),
+        lambda codec: call.route.all_reduce(codec, call.data, factor),
         lambda _, data: dist.all_reduce(data, op, group, async_op=True),
         op,
     )
@@ -198,16 +212,17 @@ def reduce_scatter_tensor(
     *,
     wire: str | None = None,
     wire_min_bytes: int = DEFAULT_MIN_BYTES,
-) -> Work | None:
+    hosts: Hosts = None,
+) -> dist.Work | None:
     """Reduces `input`, and gives each rank its part of the result."""
     if _is_outside(group):
         return None
     _require_multiple(input, output, group)
     policy = Policy(wire, wire_min_bytes)
-    call = _Collective(output, input, group, async_op, policy, collective="reduce_scatter")
+    call = _Collective(output, input, group, async_op, policy, hosts, collective="reduce_scatter")
     factor = factor_of(op, call.channel.size) or 1.0
     return call.run(
-        lambda codec: algorithms.reduce_scatter(call.channel, codec, call.out, call.data, factor),
+        lambda codec: call.route.reduce_scatter(codec, call.out, call.data, factor),
         lambda out, data: native("reduce_scatter")(out, data, op, group, async_op=True),
         op,
     )
@@ -222,17 +237,18 @@ def all_gather_into_tensor(
     *,
     wire: str | None = None,
     wire_min_bytes: int = DEFAULT_MIN_BYTES,
-) -> Work | None:
+    hosts: Hosts = None,
+) -> dist.Work | None:
     """Gathers every rank's input. A rank's own part is rounded like the others."""
     if _is_outside(group):
         return None
     _require_multiple(output_tensor, input_tensor, group)
     policy = Policy(wire, wire_min_bytes)
     call = _Collective(
-        output_tensor, input_tensor, group, async_op, policy, collective="all_gather"
+        output_tensor, input_tensor, group, async_op, policy, hosts, collective="all_gather"
     )
     return call.run(
-        lambda codec: algorithms.all_gather(call.channel, codec, call.out, call.data),
+        lambda codec: call.route.all_gather(codec, call.out, call.data),
         lambda out, data: native("all_gather")(out, data, group, async_op=True),
     )
 
@@ -247,7 +263,7 @@ def broadcast(
     *,
     wire: str | None = None,
     wire_min_bytes: int = DEFAULT_MIN_BYTES,
-) -> Work | None:
+) -> dist.Work | None:
     """Copies the source's `tensor` to every rank. The source's own is rounded like the others."""
     if _is_outside(group):
         return None
@@ -278,7 +294,7 @@ def all_to_all_single(
     *,
     wire: str | None = None,
     wire_min_bytes: int = DEFAULT_MIN_BYTES,
-) -> Work | None:
+) -> dist.Work | None:
     """Sends each rank its rows of `input`. The largest split of any rank decides on compression."""
     if _is_outside(group):
         return None

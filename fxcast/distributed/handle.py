@@ -1,5 +1,6 @@
 """What every adapter has: its settings, its figures, and error feedback that can be saved."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -8,10 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fxcast.codegen.codec import BLOCK, round_up
 from fxcast.codegen.policy import Policy
 from fxcast.distributed.agreement import agree
 from fxcast.distributed.channel import channel_for
+from fxcast.distributed.cuts import Summand
+from fxcast.distributed.hosts import Hosts, host_numbers, route_for
 from fxcast.distributed.ledger import Ledger
+from fxcast.distributed.route import Route
 
 STATE_VERSION = 1
 WITHOUT_STATE = "It is safe to resume without it: one step's rounding error is then not fed back."
@@ -42,8 +47,9 @@ class Handle:
         rank: int,
         world_size: int,
         members: Sequence[int] | None = None,
+        hosts: Hosts = None,
     ) -> None:
-        self.policy = policy
+        self.policy, self._hosts = policy, host_numbers(hosts)
         # A 16-bit wire loses too little to be worth a residual as large as the gradients.
         self.error_feedback = error_feedback and policy.wire in ("e4m3", "e5m2")
         self.rank, self.world_size = rank, world_size
@@ -55,8 +61,28 @@ class Handle:
         self.place = self._places[rank]
         self.readable_places = self.place, Place(rank, world_size)
         """The first that a checkpoint has is loaded. Older ones name the rank within its group."""
-        self.ledger = Ledger()
+        self.ledger = Ledger(warns=True)
         self.residuals: dict[str, Tensor] = {}
+        self.unused_names: set[str] = set()
+        """Of residuals that older states hold, and that were never read."""
+
+    def route(self, group: dist.ProcessGroup, device: torch.device) -> Route:
+        return route_for(group, device, self._hosts)
+
+    def add_feedback(self, route: Route, sizes: Mapping[str, int]) -> tuple[Tensor, list[Summand]]:
+        """The memory of the residuals of an all-reduce's tensors, and each one's place in it."""
+        lengths = {
+            f"{name}/{kind}{route.mark}": length
+            for name, size in sizes.items()
+            for kind, length in zip(("sent", "summed"), route.residual_sizes(size), strict=True)
+        }
+        *starts, end = itertools.accumulate(
+            (round_up(one, BLOCK) for one in lengths.values()), initial=0
+        )
+        memory = torch.zeros(end, dtype=torch.float32, device=route.channel.device)
+        for (name, length), start in zip(lengths.items(), starts, strict=True):
+            self.residuals[name] = memory.narrow(0, start, length)
+        return memory, list(map(Summand, sizes.values(), starts[::2], starts[1::2]))
 
     def stats(self) -> dict[str, Any]:
         """Figures since the start, under "per_rank" and "global". This is not a collective."""
@@ -89,11 +115,11 @@ class Handle:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restores `state_dict()`. If that does not fit, raises ValueError and changes nothing."""
         saved = self._own_part(state)
-        for name in sorted(saved.keys() ^ self.residuals.keys(), key=str):
+        for name in sorted((saved.keys() - self.unused_names) ^ self.residuals.keys(), key=str):
             where = "the state" if name in saved else "this model"
             raise ValueError(
-                f"the compression state is of another model, or of another wire or error_feedback "
-                f"setting: only {where} has {name!r}. {WITHOUT_STATE}"
+                f"the compression state is of another model, or of another wire, error_feedback "
+                f"or hosts setting: only {where} has {name!r}. {WITHOUT_STATE}"
             )
         for name, residual in self.residuals.items():
             if not isinstance(saved[name], Tensor) or not saved[name].isfinite().all():
@@ -108,7 +134,11 @@ class Handle:
 
     def agree_with(self, group: dist.ProcessGroup, device: torch.device, **terms: object) -> None:
         """Checks once that the ranks of `group` are set up alike, for all later calls."""
-        terms |= {**asdict(self.policy), "error_feedback": self.error_feedback}
+        terms |= {
+            **asdict(self.policy),
+            "error_feedback": self.error_feedback,
+            "hosts": self._hosts,
+        }
         channel = channel_for(group, device)
         channel.submit(lambda: agree(channel, terms), []).wait()
 
@@ -127,7 +157,7 @@ class Handle:
             if self.rank:
                 dist.send_object_list([list(self.residuals)], first)
                 for residual in self.residuals.values():
-                    dist.send_object_list([residual.cpu()], first)
+                    dist.send_object_list([residual.to("cpu", copy=True)], first)
                 return []
             own = {name: one.to("cpu", copy=True) for name, one in self.residuals.items()}
             return [own, *({name: _receive(peer) for name in _receive(peer)} for peer in others)]

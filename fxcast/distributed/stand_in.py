@@ -1,4 +1,4 @@
-"""A process group whose reductions are compressed, for libraries that have no hook for them."""
+"""The collectives of the adapters, for libraries that call them in their own ways."""
 
 from typing import Any
 
@@ -6,17 +6,54 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fxcast.codegen.policy import factor_of
-from fxcast.distributed import algorithms
-from fxcast.distributed.algorithms import Feedback
-from fxcast.distributed.channel import Work, channel_for
+from fxcast.distributed import compat
+from fxcast.distributed.cuts import Summand
 from fxcast.distributed.handle import Handle
+
+
+def all_gather(
+    handle: Handle, group: dist.ProcessGroup, out: Tensor, values: Tensor
+) -> dist.Work | None:
+    """None if it is not to be compressed, and so is left to the caller."""
+    route = handle.route(group, out.device)
+    codec = route.choose(handle.policy, out.dtype, len(out))
+    handle.ledger.count("all_gather", group.size(), values, codec)
+    if isinstance(codec, str):
+        return None
+    return route.channel.submit(lambda: route.all_gather(codec, out, values), [out], [values])
+
+
+def reduce_scatter(
+    handle: Handle,
+    group: dist.ProcessGroup,
+    out: Tensor,
+    values: Tensor,
+    op: object,
+    residual: Tensor | None = None,
+) -> dist.Work | None:
+    """None if it is not to be compressed, and so is left to the caller."""
+    route, premultiplier = handle.route(group, out.device), compat.premultiplier_of(op)
+    codec = route.choose(handle.policy, values.dtype, len(values), "SUM" if premultiplier else op)
+    handle.ledger.count("reduce_scatter", group.size(), values, codec)
+    if isinstance(codec, str):
+        return None
+    factor = premultiplier or factor_of(op, group.size()) or 1.0
+    # FSDP leaves out the parameters that got no gradient, and the rest then lie elsewhere.
+    if residual is not None and len(residual) != route.scattered_size(len(values)):
+        residual = None
+    return route.channel.submit(
+        lambda: route.reduce_scatter(codec, out, values, factor, residual), [out], [values]
+    )
 
 
 class CompressingGroup:
     """Passes for `group` in torch.distributed's functions, which look a group up by equality."""
 
     def __init__(
-        self, handle: Handle, group: dist.ProcessGroup, feedback: Feedback | None = None
+        self,
+        handle: Handle,
+        group: dist.ProcessGroup,
+        feedback: tuple[Tensor, list[Summand]] | None = None,
     ) -> None:
         self.handle, self.group, self.feedback = handle, group, feedback
 
@@ -36,17 +73,16 @@ class CompressingGroup:
         """Leaves the result on every rank. What the others hold after a reduce is unspecified."""
         return self._compressed(tensors, options.reduceOp) or self.group.reduce(tensors, options)
 
-    def _compressed(self, tensors: list[Tensor], op: object) -> Work | None:
+    def _compressed(self, tensors: list[Tensor], op: object) -> dist.Work | None:
         values, ranks = tensors[0].view(-1), self.group.size()
-        codec = self.handle.policy.choose(values.dtype, len(values), ranks, op)
+        route = self.handle.route(self.group, values.device)
+        codec = route.choose(self.handle.policy, values.dtype, len(values), op)
         self.handle.ledger.count("all_reduce", ranks, values, codec)
         if isinstance(codec, str):
             return None
-        channel, factor = channel_for(self.group, values.device), factor_of(op, ranks) or 1.0
-        fits = self.feedback is not None and len(self.feedback.sent) == len(values)
-        gradients = [(values, self.feedback if fits else None)]
-        return Work(
-            channel.submit(
-                lambda: algorithms.all_reduce(channel, codec, gradients, factor), tensors
-            )
+        factor, cuts, residuals = factor_of(op, ranks) or 1.0, None, None
+        if self.feedback and self.feedback[1][0].size == len(values):
+            cuts, residuals = route.cuts(self.feedback[1]), self.feedback[0]
+        return route.channel.submit(
+            lambda: route.all_reduce(codec, values, factor, cuts, residuals), tensors
         )

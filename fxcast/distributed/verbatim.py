@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fxcast.codegen.formats import is_fp8
-from fxcast.distributed.channel import Work
+from fxcast.distributed.work import RetypedWork
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -47,8 +47,7 @@ def _fp8_collective(function: Callable[_Arguments, Any]) -> Callable[_Arguments,
         tensor = next(one for one in (*args, *kwargs.values()) if isinstance(one, Tensor))
         if work is None or not is_fp8(tensor.dtype):
             return work
-        future = work.get_future()
-        return Work(future.then(lambda done: [one.view(tensor.dtype) for one in done.wait()]))
+        return RetypedWork(work, tensor.dtype)
 
     return call
 

@@ -44,8 +44,9 @@ class FxcastCallback(Callback):
         def compile_step(step: Callable[..., Any]) -> Callable[..., Any]:
             return warning_of_eager(torch.compile(step, backend="fxcast", options=self.options))
 
-        wrappers: dict[str, Callable[..., Any]]
-        wrappers = {name: compile_step for name in _STEPS if is_overridden(name, pl_module)}
+        wrappers: dict[str, Callable[..., Any]] = {
+            name: compile_step for name in _STEPS if is_overridden(name, pl_module)
+        }
         # Logging has nothing to compile, and Dynamo fails on it in torch 2.13.
         wrappers["log"] = wrappers["log_dict"] = torch.compiler.disable
         for name, wrap in wrappers.items():

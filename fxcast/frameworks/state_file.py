@@ -16,7 +16,9 @@ def save(handle: Handle, folder: str | os.PathLike[str]) -> None:
     path = _path(handle.place, folder)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".partial")
-    save_file(handle.residuals, draft, {"format": "pt", "fxcast version": str(STATE_VERSION)})
+    # Each by itself: the residuals share their memory.
+    residuals = {name: one.to("cpu", copy=True) for name, one in handle.residuals.items()}
+    save_file(residuals, draft, {"format": "pt", "fxcast version": str(STATE_VERSION)})
     draft.replace(path)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from fxcast.distributed.handle import Handle
 from fxcast.frameworks import state_file
 from fxcast.frameworks.accelerate import compile_in_place
 from fxcast.frameworks.window import Window
+from fxcast.options import parse_options
 
 
 def attach(
@@ -34,13 +36,15 @@ def attach(
     trainer.add_callback(attachment)
     train = trainer.train
 
-    # Callbacks are not told which checkpoint a run resumes from.
+    # Callbacks are not told which checkpoint a run resumes from, nor which trial it is.
     @functools.wraps(train)
-    def remembering(resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        attachment.resumed_from = resume_from_checkpoint
+    def remembering(
+        resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        attachment.resumed_from, attachment.trial = resume_from_checkpoint, trial
         # transformers' layers set a context variable, which would leave each of them in eager.
         with compat.allowing_effects_in_checkpoints():
-            return train(resume_from_checkpoint, *args, **kwargs)
+            return train(resume_from_checkpoint, trial, *args, **kwargs)
 
     trainer.train = remembering  # type: ignore[method-assign]
     return attachment
@@ -58,6 +62,7 @@ class Attachment(TrainerCallback):
     ) -> None:
         self.handle: Handle | None = None
         self.resumed_from: object = None
+        self.trial: Any = None
         self._trainer, self._wire, self._options, self._settings = trainer, wire, options, settings
         self._compiled: object = None
         self._compressed: object = None
@@ -65,9 +70,19 @@ class Attachment(TrainerCallback):
     def compile(self) -> None:
         """With `model_init`, each run has a new model."""
         model: Any = self._trainer.model
-        if model is not self._compiled:
+        if model is self._compiled:
+            return
+        self._compiled = model
+        if self._trainer.args.n_gpu > 1 and not self._trainer.is_model_parallel:
+            parse_options(None, self._options)
+            warnings.warn(
+                "fxcast does not compile this model: with several GPUs in one process the Trainer "
+                "uses DataParallel, whose replicas would all run on the first GPU's weights. "
+                "Launch with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU.",
+                stacklevel=3,
+            )
+        else:
             compile_in_place(self._trainer.accelerator, model, self._options)
-            self._compiled = model
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -79,13 +94,18 @@ class Attachment(TrainerCallback):
             self._compressed = wrapped
         if self.handle and self.resumed_from:
             named = self.resumed_from if isinstance(self.resumed_from, str | os.PathLike) else None
-            state_file.load(self.handle, named or _checkpoint(args, state))
+            state_file.load(self.handle, named or self._checkpoint(state))
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         if self.handle and not args.save_only_model:
-            state_file.save(self.handle, _checkpoint(args, state))
+            state_file.save(self.handle, self._checkpoint(state))
+
+    def _checkpoint(self, state: TrainerState) -> Path:
+        """In a search, each trial has a folder of its own."""
+        folder = self._trainer._get_output_dir(trial=self.trial)
+        return Path(folder) / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
 
 
 class TrainerWatch(Window, TrainerCallback):
@@ -105,7 +125,3 @@ class TrainerWatch(Window, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         self.close()
-
-
-def _checkpoint(args: TrainingArguments, state: TrainerState) -> Path:
-    return Path(args.output_dir or "") / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"

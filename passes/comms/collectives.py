@@ -23,6 +23,7 @@ from fxcast.codegen import blocks
 from fxcast.codegen.codec import codec_for, share_of
 from fxcast.codegen.policy import Policy, factor_of
 from fxcast.passes import compat
+from fxcast.passes.comms.chunks import in_chunks
 from fxcast.passes.comms.transfer import REDUCES, Transfer, coalesce, retire, transfers
 from fxcast.passes.context import Context
 from fxcast.passes.decision import Decision, decide
@@ -57,11 +58,12 @@ def compress_collectives(graph: fx.Graph, context: Context) -> list[Decision]:
             continue
         why, dtype = f"{transfer.name} sends {wire}", codec_for(wire).dtype
         decisions.append(decide(transfer.call, Verdict.REWRITTEN, "compressed", why, dtype))
-        rewrite = _Rewrite(transfer, wire)
-        started = getattr(rewrite, transfer.name)()
-        decisions += rewrite.decisions
-        retire(transfer)
-        rewritten.append((transfer, started))
+        for chunk in in_chunks(transfer, _uncast_source(transfer), _cast_result(transfer)):
+            rewrite = _Rewrite(chunk, wire)
+            started = getattr(rewrite, chunk.name)()
+            decisions += rewrite.decisions
+            retire(chunk)
+            rewritten.append((chunk, started))
     coalesce(rewritten)
     return decisions
 
@@ -87,6 +89,21 @@ def _reduce_op(transfer: Transfer) -> object:
     return transfer.arguments[0] if transfer.name in REDUCES else "sum"
 
 
+def _uncast_source(transfer: Transfer) -> fx.Node:
+    """What encode reads. An overflow that the user asked for must still happen."""
+    source = transfer.source
+    is_optional = source.target is compat.CONVERT and nodes.is_cast(source)
+    is_absorbed = is_optional and dtype_of(nodes.operand(source)) in blocks.VALUE_DTYPES
+    return nodes.operand(source) if is_absorbed else source
+
+
+def _cast_result(transfer: Transfer) -> fx.Node:
+    """What decode writes."""
+    readers = list(transfer.wait.users)
+    is_cast = len(readers) == 1 and readers[0].target in (compat.CONVERT, ops.ROUND)
+    return readers[0] if is_cast and dtype_of(readers[0]) in blocks.VALUE_DTYPES else transfer.wait
+
+
 class _Rewrite:
     """One method for each collective. Each gives the first collective that it adds."""
 
@@ -94,12 +111,9 @@ class _Rewrite:
         self.transfer, self.wire = transfer, wire
         self.ranks, self.group = transfer.ranks, transfer.arguments[-1]
         self.decisions: list[Decision] = []
-        self.source = transfer.source
-        # An overflow that the user asked for must still happen.
-        is_optional = self.source.target is compat.CONVERT and nodes.is_cast(self.source)
-        if is_optional and dtype_of(nodes.operand(self.source)) in blocks.VALUE_DTYPES:
-            self.decisions.append(decide(self.source, Verdict.FUSED, "fused", "into encode"))
-            self.source = nodes.operand(self.source)
+        self.source = _uncast_source(transfer)
+        if self.source is not transfer.source:
+            self.decisions.append(decide(transfer.source, Verdict.FUSED, "fused", "into encode"))
         self.shape = shape_of(self.source, transfer.call)
         self.factor = factor_of(_reduce_op(transfer), self.ranks)
 
@@ -153,15 +167,9 @@ class _Rewrite:
     def _decode(
         self, op: Any, message: fx.Node, length: Size, shape: list[Size], *more: Any
     ) -> None:
-        result = wait = self.transfer.wait
-        reader = next(iter(wait.users)) if len(wait.users) == 1 else None
-        if (
-            reader
-            and reader.target in (compat.CONVERT, ops.ROUND)
-            and dtype_of(reader) in blocks.VALUE_DTYPES
-        ):
-            self.decisions.append(decide(reader, Verdict.FUSED, "fused", "into decode"))
-            result = reader
+        wait, result = self.transfer.wait, _cast_result(self.transfer)
+        if result is not wait:
+            self.decisions.append(decide(result, Verdict.FUSED, "fused", "into decode"))
         sizes = length.argument, [size.argument for size in shape]
         decoded = nodes.insert(wait, op, message, self.wire, *sizes, dtype_of(result), *more)
         result.replace_all_uses_with(decoded)

@@ -51,13 +51,16 @@ def multiply(
     dtype: torch.dtype,
     bias: fx.Node | None = None,
     ends: fx.Node | None = None,
-) -> fx.Node:
-    """`left @ right + bias`, in `dtype` or in fp32. With `ends`, a grouped product."""
+) -> tuple[fx.Node, list[Encoded]]:
+    """`left @ right + bias`, in `dtype` or in fp32, and what was quantized for it in ATen ops.
+
+    With `ends`, it is a grouped product.
+    """
     shape = [*build.shape(left)[:-1], build.shape(right)[-1]]
     if recipe.is_packed:
-        return _packed_product(build, left, right, recipe.left, dtype, bias)
+        return _packed_product(build, left, right, recipe.left, dtype, bias), []
     a, b = _encoded(build, [left, build.transposed(right)], recipe)
-    return multiply_encoded(build, a, b, recipe, shape, dtype, bias, ends)
+    return multiply_encoded(build, a, b, recipe, shape, dtype, bias, ends), [a, b]
 
 
 def multiply_encoded(

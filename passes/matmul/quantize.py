@@ -28,6 +28,10 @@ class Encoded:
     scales: fx.Node
     """As many dimensions as the codes, with one entry for each block."""
     scaling: Scaling
+    rows: fx.Node | None = None
+    """The matrix that was quantized, if each of its rows was by itself, and as it lies."""
+    multiple: int = 1
+    """What those rows were padded to."""
 
 
 def is_weight(node: fx.Node, product: fx.Node) -> bool:
@@ -93,7 +97,9 @@ def quantize(
         codes.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     if is_transposed:
         codes, scales = build.transposed(codes), build.transposed(scales)
-    return Encoded(build.contiguous(codes) if on.is_gpu else codes, scales, scaling)
+    rows = source if scaling.rows == 1 and not (is_transposed or factors) else None
+    codes = build.contiguous(codes) if on.is_gpu else codes
+    return Encoded(codes, scales, scaling, rows, multiples[1])
 
 
 def _is_master_in_forward(source: fx.Node, product: fx.Node) -> bool:

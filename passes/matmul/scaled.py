@@ -31,8 +31,9 @@ from fxcast.passes.graph import nodes
 from fxcast.passes.graph.builder import Builder
 from fxcast.passes.graph.nodes import dtype_of, operand, value
 from fxcast.passes.graph.origin import origin_of
+from fxcast.passes.matmul.gathered import gather_codes
 from fxcast.passes.matmul.multiply import Recipe, multiply
-from fxcast.passes.matmul.quantize import is_weight, source_of
+from fxcast.passes.matmul.quantize import Encoded, is_weight, source_of
 from fxcast.passes.runtime import ops
 from fxcast.passes.verdicts import Reason, Verdict
 
@@ -80,6 +81,7 @@ def scaled(graph: fx.Graph, context: Context) -> list[Decision]:
     decisions = []
     build = Builder(graph.output_node())
     coded: set[tuple[int, fx.Node]] = set()  # the sources, each with its side of the product
+    encodings: list[Encoded] = []
     gradients = nodes.gradients(graph)
     saved_sides = {node: _saved_side(node, gradients) for node in _marked_products(graph)}
     for node, saved_side in saved_sides.items():
@@ -97,9 +99,12 @@ def scaled(graph: fx.Graph, context: Context) -> list[Decision]:
         why = _reason(product, recipe)
         decisions.append(decide(node, Verdict.REWRITTEN, what, why, recipe.left.dtype))
         coded.update(enumerate(sources))
-        _rewrite(build, product, recipe, *sources)
+        encodings += _rewrite(build, product, recipe, *sources)
     if decisions:
         _drop_unread(graph)
+        decisions += gather_codes(
+            graph, {source for _, source in coded}, encodings, context.machine
+        )
     return decisions
 
 
@@ -187,7 +192,7 @@ def _reason(product: Product, recipe: Recipe) -> str:
 
 def _rewrite(
     build: Builder, product: Product, recipe: Recipe, left: fx.Node, right: fx.Node
-) -> None:
+) -> list[Encoded]:
     node = product.node
     shape = [*build.shape(left)[:-1], build.shape(right)[-1]]
     is_folded = value(right).dim() == 3 and not product.is_stacked
@@ -198,7 +203,8 @@ def _rewrite(
     is_plain = alpha == beta == 1 and not is_folded
     widenings = [] if bias or product.is_stacked else _widenings(node)
     dtype = torch.float32 if widenings else dtype_of(node)
-    result = multiply(build, left, right, recipe, dtype, bias if is_plain else None, product.ends)
+    own_bias = bias if is_plain else None
+    result, encodings = multiply(build, left, right, recipe, dtype, own_bias, product.ends)
     if is_folded:
         result = build(aten.view.default, build.contiguous(result), shape)
     if alpha != 1:
@@ -207,13 +213,14 @@ def _rewrite(
         result = build(aten.add.Tensor, result, bias, alpha=beta)
     if not widenings:
         node.replace_all_uses_with(_like(build, result, node))
-        return
+        return encodings
     views = {node: _like(build, result, node, torch.float32)}
     for view in list(nodes.aliases(node))[1:]:
         assert callable(view.target)
         views[view] = nodes.insert(view, view.target, views[operand(view)], *view.args[1:])
     for cast in widenings:
         cast.replace_all_uses_with(views[operand(cast)])
+    return encodings
 
 
 def _widenings(node: fx.Node) -> list[fx.Node]:

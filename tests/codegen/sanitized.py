@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 
 from fxcast.codegen import blocks, ir, launch
+from fxcast.codegen.block_job import Codes, Piece, Pieces
 from fxcast.codegen.cpu import gemm, isa, kept, packed
 from fxcast.codegen.proofs import Proofs
 from fxcast.codegen.scaling import Scaling, encode_rows
@@ -61,6 +62,12 @@ def scaled_blocks():
         blocks.decode(*message, tensor(size, torch.bfloat16, 1))
         blocks.reduce(*message, 0.5, tensor(length - short, torch.float32, 1))
         blocks.reduce_encode(*message, 0.5, *codes(1, length), tensor(length, torch.float32, 1))
+        each = [Piece(0, 1, block, 0, 0, 0), Piece(1, size, length, block, 1, block)]
+        pieces, whole = Pieces(each, block, torch.device("cpu")), Codes(*codes(3, block + length))
+        values, total = tensor(1 + size, torch.bfloat16, 1), Codes(*codes(1, block + length))
+        blocks.run_on_pieces(pieces, values, tensor(1 + size, torch.float32, 1), target=whole)
+        blocks.run_on_pieces(pieces, None, tensor(block + length, torch.float32, 1), whole, total)
+        blocks.run_on_pieces(pieces, values, source=whole)
 
 
 def products():

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from fxcast.codegen import block_reference, blocks
+from fxcast.codegen.codec import codec_for
 from fxcast.codegen.cpu import blocks as cpu_blocks
 from fxcast.codegen.cpu import isa
 from fxcast.codegen.gpu import blocks as gpu_blocks
 from fxcast.codegen.ir import require_format
+from fxcast.distributed.cuts import Cut, Summand, cut_up
 from tests.codegen.oracle import assert_same_bits, needs_gpu, skip_unless_cpu_runs
 
 E4M3, E5M2 = blocks.CODE_DTYPES
@@ -77,9 +79,23 @@ def every_operation(code, dtype, rows, length, block, device):
     return [tensor.cpu() for tensor in written]
 
 
-@pytest.mark.parametrize(
-    "target", [*isa.INSTRUCTION_SETS, "interpreter", pytest.param("cuda", marks=needs_gpu)]
-)
+def use_target(target, monkeypatch):
+    if target == "interpreter":
+        tl = pytest.importorskip("triton.language")
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+        # Triton's own tl.max is interpreted only if that was asked for before the import.
+        larger = tl.standard._elementwise_max
+        monkeypatch.setattr(tl, "max", lambda x, **how: tl.reduce(x, combine_fn=larger, **how))
+    elif target not in ("cuda", "torch"):
+        skip_unless_cpu_runs(target)
+    if target != "cuda":
+        monkeypatch.setattr(blocks, "_build", functools.partial(build, target))
+
+
+TARGETS = [*isa.INSTRUCTION_SETS, "interpreter", pytest.param("cuda", marks=needs_gpu)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("code", "dtype", "rows", "length", "block"),
     [
@@ -96,18 +112,9 @@ def every_operation(code, dtype, rows, length, block, device):
 def test_kernels_match_torch_ops(
     target, code, dtype, rows, length, block, monkeypatch, three_threads
 ):
-    if target == "interpreter":
-        tl = pytest.importorskip("triton.language")
-        monkeypatch.setenv("TRITON_INTERPRET", "1")
-        # Triton's own tl.max is interpreted only if that was asked for before the import.
-        larger = tl.standard._elementwise_max
-        monkeypatch.setattr(tl, "max", lambda x, **how: tl.reduce(x, combine_fn=larger, **how))
-        if rows * length > 50_000:
-            monkeypatch.setattr(gpu_blocks, "TILE", 1 << 15)
-    elif target != "cuda":
-        skip_unless_cpu_runs(target)
-    if target != "cuda":
-        monkeypatch.setattr(blocks, "_build", functools.partial(build, target))
+    use_target(target, monkeypatch)
+    if target == "interpreter" and rows * length > 50_000:
+        monkeypatch.setattr(gpu_blocks, "TILE", 1 << 15)
     actual = every_operation(
         code, dtype, rows, length, block, "cuda" if target == "cuda" else "cpu"
     )
@@ -115,6 +122,30 @@ def test_kernels_match_torch_ops(
     expected = every_operation(code, dtype, rows, length, block, "cpu")
     for result, reference in zip(actual, expected, strict=True):
         assert_same_bits(result, reference)
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "torch"])
+def test_one_launch_for_many_tensors_gives_the_bits_of_one_for_each(target, monkeypatch):
+    use_target(target, monkeypatch)
+    device, codec = torch.device("cuda" if target == "cuda" else "cpu"), codec_for("e4m3")
+    sizes = [1, 383, 128, 2000, 5, 385]
+    summands = [Summand(size, 3000 * at, 3000 * at + 2100) for at, size in enumerate(sizes)]
+    (pieces,) = cut_up(summands, 3, 1 << 20, 1 << 20)
+    x, owed = hard_values(sum(sizes) + 9, 128, torch.float32), torch.rand(18_000) / 16
+
+    def all_reduce(cuts):
+        values, residuals = x.to(device, copy=True), owed.to(device, copy=True)
+        for cut in cuts:
+            sent, summed = (codec.new_message(values, rows, cut.length) for rows in (3, 1))
+            cut.encode(codec, values, sent, residuals)
+            cut.reduce_encode(codec, sent, 0.5, summed, residuals)
+            sent[1] = summed[0]
+            cut.decode(codec, sent, values)
+        return torch.cat([values, residuals]).cpu()
+
+    assert_same_bits(
+        all_reduce([Cut(pieces, device)]), all_reduce(Cut([one], device) for one in pieces)
+    )
 
 
 def test_rows_are_summed_in_order():

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fxcast.codegen import compat, launch
-from fxcast.codegen.block_job import BlockJob, Codes, Operation
+from fxcast.codegen.block_job import BlockJob, Codes, Operation, Piece, Pieces
 from fxcast.codegen.emit import operands
 from fxcast.codegen.formats import E4M3, FP32, format_named
 from fxcast.codegen.gpu import blocks as gpu_blocks
@@ -109,7 +109,7 @@ def compile_transpose(kernel, capability):
     )
 
 
-def compile_blocks(operation, capability):
+def compile_blocks(operation, capability, pieces=None):
     x = torch.empty(2048)
     codes = Codes(torch.empty(4, 2048, dtype=E4M3.dtype), torch.empty(4, 16))
     source = FP32 if operation == "encode" else E4M3
@@ -120,11 +120,15 @@ def compile_blocks(operation, capability):
         residual=x if target is E4M3 else None,
         source=codes if source is E4M3 else None,
         target=codes if target is E4M3 else None,
+        pieces=pieces,
     )
     text = gpu_blocks.source_text(operation, source, target, hardware_formats(capability))
     arguments = gpu_blocks.arguments(operation, job)[1]
-    return compile_launch(gpu_elementwise.load_module(text).kernel, arguments, capability)
+    module = gpu_elementwise.load_module(text)
+    return compile_launch(module.pieces_kernel if pieces else module.kernel, arguments, capability)
 
+
+PIECES = Pieces([Piece(0, 8000, 2048, 0)], 128, torch.device("cpu"))
 
 FAMILIES = {
     "cast": functools.partial(compile_ahead, TO_BF16),
@@ -133,6 +137,10 @@ FAMILIES = {
     "group": functools.partial(compile_ahead, TO_BF16, group=True),
     "transpose": functools.partial(compile_transpose, TO_BF16),
     **{name: functools.partial(compile_blocks, name) for name in typing.get_args(Operation)},
+    **{
+        f"{name} of pieces": functools.partial(compile_blocks, name, pieces=PIECES)
+        for name in ("encode", "reduce_encode", "decode")
+    },
 }
 
 

@@ -14,6 +14,7 @@ from fxcast.codegen.codec import codec_for
 from fxcast.distributed import algorithms
 from fxcast.distributed.agreement import agree
 from fxcast.distributed.channel import channel_for
+from fxcast.distributed.route import Route
 from tests.codegen.oracle import needs_gpu
 from tests.eager import (
     BF16,
@@ -149,7 +150,7 @@ def _one_rank_on_nccl():
 
     def job():
         agree(channel, {"wire": "e4m3"})
-        algorithms.all_reduce(channel, codec, [(results[0], None)], 1.0)
+        Route(channel).all_reduce(codec, results[0], 1.0)
         algorithms.broadcast(channel, codec, results[1], 0)
         algorithms.all_gather(channel, codec, results[2], x)
         algorithms.reduce_scatter(channel, codec, results[3], x, 1.0)

@@ -84,6 +84,15 @@ def test_a_cast_inside_the_module_takes_its_format(narrowed):
     check(model, "fp32", by_hand(plain, FP32))
 
 
+ACTIVATION = nn.ReLU()
+
+
+@pytest.mark.filterwarnings("error:fxcast")
+def test_a_global_module_without_weights_belongs_to_its_caller():
+    model = Model(lambda x, w: ACTIVATION(F.linear(x, w)))
+    check(model, "fp32", by_hand(model, FP32))
+
+
 def test_fp32_code_reads_the_wide_result():
     model = Model(after=lambda y, x: y + x)
     check(model, "fp32", by_hand(model, FP32))

@@ -42,6 +42,15 @@ struct Codes {
   Codes row(int64_t number) const {
     return {data + number * stride, stride, scales + number * scale_stride, scale_stride};
   }
+
+  Codes from(int64_t column, int64_t block) const {
+    return data ? Codes{data + column, stride, scales + column / block, scale_stride} : *this;
+  }
+};
+
+// As in block_job.py.
+struct Piece {
+  int64_t start, size, share, column, sent, summed;
 };
 
 // Every field is 64 bits wide. A kernel ignores those that it has no use for.
@@ -52,9 +61,28 @@ struct Blocks {
   Values<Format> values;
   Values<fp32> residual;
   Codes source, target;
+  const Piece* pieces;
+  int64_t piece_count;
 
   int64_t per_row() const { return (length + block - 1) / block; }
 };
+
+template <class Format>
+void for_each_piece(const Blocks<Format>& job, void (*run)(const Blocks<Format>&)) {
+  if (!job.pieces) return run(job);
+  for (const Piece* piece = job.pieces; piece < job.pieces + job.piece_count; ++piece) {
+    Blocks<Format> part = job;
+    part.length = piece->share;
+    part.source = job.source.from(piece->column, job.block);
+    part.target = job.target.from(piece->column, job.block);
+    if (job.values.address) part.values = {job.values.address + piece->start, piece->size};
+    if (float* const owed = job.residual.address) {
+      part.residual = job.source.data ? Values<fp32>{owed + piece->summed, piece->share}
+                                      : Values<fp32>{owed + piece->sent, piece->size};
+    }
+    run(part);
+  }
+}
 
 template <bool kValue>
 struct Whole {

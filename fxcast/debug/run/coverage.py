@@ -16,8 +16,8 @@ from torch import fx
 from fxcast import observer
 from fxcast.debug import compat
 from fxcast.debug.data import Data
+from fxcast.debug.matrix_work import PRODUCTS, graph_work, matrix_work
 from fxcast.debug.watch.sites import Sites, frames, is_users_file
-from fxcast.debug.work import PRODUCTS, graph_work, matrix_work
 
 # By a phrase of Dynamo's message.
 _CURES = {

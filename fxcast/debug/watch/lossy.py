@@ -13,11 +13,11 @@ from fxcast.codegen.codec import codec_for
 from fxcast.codegen.formats import dtype_name
 from fxcast.codegen.scaling import BLOCK, Scaling, mix, rounded, scaling_named
 from fxcast.debug import compat
+from fxcast.debug.matrix_work import PRODUCTS
 from fxcast.debug.record.graph_record import GraphRecord
 from fxcast.debug.watch.call import floats
 from fxcast.debug.watch.monitor import Monitor
 from fxcast.debug.watch.ranges import relative_error
-from fxcast.debug.work import PRODUCTS
 from fxcast.passes.graph.origin import call_name, origin_of
 
 _OPTION_OF_PASS = {

@@ -17,12 +17,12 @@ from torch import Tensor
 from fxcast.codegen.formats import FP16
 from fxcast.debug import compat
 from fxcast.debug.data import Data
+from fxcast.debug.matrix_work import matrix_work
 from fxcast.debug.run.training import Training
 from fxcast.debug.watch.call import floats
 from fxcast.debug.watch.measures import MASKING
 from fxcast.debug.watch.ranges import extremes, is_finite, largest_above, widened
 from fxcast.debug.watch.sites import Site
-from fxcast.debug.work import matrix_work
 from fxcast.plan_file import lies_within, plan_for
 
 _Place = tuple[str, str]

@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fxcast
+from fxcast.debug.matrix_work import matrix_work
 from fxcast.debug.text import with_layers_alike
-from fxcast.debug.work import matrix_work
 from fxcast.frameworks.first_call import warning_of_eager
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import fxcast.distributed as fd
+from fxcast.codegen.codec import CHUNK
 from fxcast.distributed import algorithms
 from tests.eager import BF16, FP16, FP32, relative_error
 from tests.ranks import run_ranks
@@ -321,7 +322,7 @@ CHECKS = {name: check for name, check in list(globals().items()) if name.startsw
 
 
 def _run_checks():
-    algorithms.CHUNK["cpu"] = SMALL_CHUNK
+    CHUNK["cpu"] = SMALL_CHUNK
     outcomes = {}
     for name, check in CHECKS.items():
         try:
@@ -349,7 +350,7 @@ def _largest_scratch():
         return made
 
     torch.Tensor.new_empty = recording
-    inputs = everyones(3 * algorithms.CHUNK["cpu"])
+    inputs = everyones(3 * CHUNK["cpu"])
     x = own(inputs)
     fd.all_reduce(x, wire="e4m3")
     return max(sizes), relative_error(x, inputs.sum(0))
@@ -357,14 +358,14 @@ def _largest_scratch():
 
 def test_a_large_message_goes_in_chunks():
     for scratch, error in run_ranks(2, _largest_scratch):
-        assert scratch < 1.1 * algorithms.CHUNK["cpu"]
+        assert scratch < 1.1 * CHUNK["cpu"]
         assert error <= 0.04
 
 
 def _die_inside_a_collective():
-    algorithms.CHUNK["cpu"] = SMALL_CHUNK
+    CHUNK["cpu"] = SMALL_CHUNK
     if dist.get_rank() == 1:
-        algorithms._swap_rows = lambda *_: (time.sleep(0.2), os._exit(0))
+        algorithms.swap_rows = lambda *_: (time.sleep(0.2), os._exit(0))
     with pytest.raises(RuntimeError) as raised:
         fd.all_reduce(torch.ones(9000), async_op=True, **FP8).get_future().wait()
     return str(raised.value)

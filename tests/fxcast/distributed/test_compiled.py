@@ -1,6 +1,7 @@
 """Collectives inside compiled graphs, on real ranks."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,8 @@ from torch.distributed.tensor.placement_types import Replicate
 
 import fxcast
 import fxcast.distributed as fd
+from fxcast.codegen.codec import CHUNK
+from fxcast.debug.record.summary import summarize
 from tests.eager import (
     ONE_BF16_ROUNDING,
     amp,
@@ -30,6 +33,7 @@ from tests.eager import (
     relative_error,
 )
 from tests.ranks import run_ranks
+from tests.tracing import Traced
 
 FP8 = {"wire": "e4m3", "wire_min_bytes": 0}
 
@@ -184,3 +188,56 @@ def test_a_tensor_parallel_transformer_block(sequence_parallel):
         assert narrowed >= 2 * sequence_parallel
         assert set(verdicts) == {"compressed"}
         assert len(verdicts) >= (8 if sequence_parallel else 4)
+
+
+def _in_chunks():
+    def collectives(x):
+        return [y.float() for y in every_collective(x.bfloat16())[:-1]]
+
+    def run():
+        traced = Traced(collectives, own_input(12), dynamic=True, **FP8)
+        return traced.result, traced.stage("collectives").graph.count("= encode(")
+
+    whole, few = run()
+    CHUNK["cpu"] = 1024
+    chunked, many = run()
+    assert_same(chunked, whole)
+    return few, many
+
+
+def test_chunks_change_no_bit():
+    assert run_ranks(2, _in_chunks) == [(11, 31)] * 2
+
+
+def _from_wire_to_product():
+    plan = {
+        "0": ColwiseParallel(input_layouts=Shard(1)),
+        "2": RowwiseParallel(output_layouts=Shard(1)),
+    }
+    layers = nn.Sequential(nn.Linear(256, 128), nn.GELU(), nn.Linear(128, 256))
+    mlp, x = parallelize_module(layers, init_device_mesh("cpu", (2,)), plan), own_input(32)
+    x = x.repeat(1, 2)[:, :256].view(2, 16, 256).clone().requires_grad_()
+
+    def run():
+        torch.compiler.reset()
+        compiled = fxcast_compile(mlp, fullgraph=True, matmul="e4m3", matmul_min_size=0)
+        with fxcast.explaining() as report:
+            found = outputs_and_gradients(compiled, [x], amp, list(mlp.parameters()))
+        found = [(y.to_local() if isinstance(y, DTensor) else y).detach() + 0 for y in found]
+        rows = summarize(report.graphs[0])["collectives"]
+        (size,) = (
+            one["bytes_after"]
+            for one in rows
+            if "gather" in one["collective"] and not one["backward"]
+        )
+        return found, size
+
+    got, size = run()
+    with mock.patch("fxcast.passes.matmul.scaled.gather_codes", return_value=[]):
+        want, size_in_bf16 = run()
+    assert_same(got, want)
+    return size, size_in_bf16
+
+
+def test_a_product_takes_the_codes_that_were_gathered():
+    assert run_ranks(2, _from_wire_to_product) == [(32 * (256 + 4), 32 * 256 * 2)] * 2

@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import fxcast.distributed as fd
+from fxcast.codegen import blocks
 from tests.eager import FP16, amp, fxcast_compile, relative_error
 from tests.ranks import run_ranks
 
@@ -343,3 +345,16 @@ def _skips_and_refusals():
 
 def test_skips_are_counted_and_bad_setups_refused():
     run_ranks(2, _skips_and_refusals)
+
+
+def _kernels_for_a_bucket():
+    model = DDP(nn.Sequential(*(nn.Linear(9, 9) for _ in range(50))))
+    fd.compress(model, wire_min_bytes=0)
+    model(torch.ones(9)).sum().backward()  # the first call samples the error too
+    with mock.patch.object(blocks, "_build", wraps=blocks._build) as build:
+        model(torch.ones(9)).sum().backward()
+    return [call.args[0] for call in build.call_args_list]
+
+
+def test_a_bucket_takes_three_kernels():
+    assert run_ranks(2, _kernels_for_a_bucket) == [["encode", "reduce_encode", "decode"]] * 2

@@ -5,8 +5,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 
 import fxcast.distributed as fd
 from tests.eager import BF16, relative_error
@@ -128,3 +129,56 @@ def _overflow_on_one_rank():
 
 def test_grad_scaler_skips_a_step_on_every_rank():
     assert run_ranks(2, _overflow_on_one_rank) == [32, 32]
+
+
+def _divided():
+    plain, model = sharded(), sharded()
+    handle = fd.compress(model, wire_min_bytes=0)
+    for block in model:
+        block.set_gradient_divide_factor(16.0)
+    assert relative_error(step(model)[1], step(plain)[1] * 2 / 16) <= 0.04
+    assert handle.stats()["per_rank"]["compressed_calls"] == 2
+
+
+def _sharded_as_a_list():
+    model = nn.Sequential(nn.Linear(61, 61), nn.Linear(61, 61))
+    mesh = init_device_mesh("cpu", (2,))
+    fully_shard(list(model), mesh=mesh)
+    handle = fd.compress(fully_shard(model, mesh=mesh), error_feedback=True, wire_min_bytes=0)
+    step(model)
+    assert list(handle.residuals) == ["1/scattered"]
+    assert handle.residuals["1/scattered"].any()
+    older = handle.state_dict()
+    older[handle.key]["0/scattered"] = torch.zeros_like(handle.residuals["1/scattered"])
+    handle.load_state_dict(older)
+
+
+def _with_a_mesh_for_each_parameter():
+    from torch.distributed.fsdp._fully_shard import _fsdp_common as common
+
+    if not hasattr(common, "ShardPlacementResult"):  # it came with torch 2.12
+        return
+    meshes = [init_device_mesh("cpu", (2,)), DeviceMesh.from_group(dist.new_group(), "cpu")]
+    infos = [common.FSDPMeshInfo(mesh, shard_mesh_dim=0) for mesh in meshes]
+
+    def placed(parameter):
+        return common.ShardPlacementResult(Shard(0), infos[parameter.dim() - 1])
+
+    plain, model = (sharded(shard_placement_fn=placed) for _ in range(2))
+    handle = fd.compress(model, error_feedback=True, wire_min_bytes=0)
+    assert 0.01 < relative_error(step(model)[1], step(plain)[1]) <= 0.04
+    assert len(handle.residuals) == handle.stats()["per_rank"]["compressed_calls"] == 4
+
+
+def _other_settings():
+    _divided()
+    _sharded_as_a_list()
+    _with_a_mesh_for_each_parameter()
+    first = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
+    with pytest.raises(TypeError, match="set fsdp_version to 2"):
+        fd.compress(first)
+    return True
+
+
+def test_a_divide_factor_a_list_of_modules_and_several_meshes():
+    assert run_ranks(2, _other_settings) == [True, True]

@@ -115,7 +115,7 @@ def train(stage, compiles=False, wire=None, autocast=BF16, **config):
 
 def every_stage():
     plain = {stage: [train(stage)[0], train(stage, compiles=True)[0]] for stage in range(4)}
-    return plain, {stage: train(stage, compiles=True, wire="e4m3") for stage in range(3)}
+    return plain, {stage: train(stage, compiles=True, wire="e4m3") for stage in range(4)}
 
 
 def test_training_follows_the_plain_engine():
@@ -135,6 +135,7 @@ PATHS = {
     "reduce to the owner": {"stage": 2, "zero": {"use_multi_rank_bucket_allreduce": False}},
     "separate gradients": {"stage": 2, "zero": {"contiguous_gradients": False}},
     "small buckets": {"stage": 1, "zero": {"reduce_bucket_size": 600}},
+    "ZeRO 3, all-reduced": {"stage": 3, "zero": {"reduce_scatter": False}},
     "overlap": {"stage": 2, "zero": {"overlap_comm": True}},
     "bf16 weights": {
         "stage": 1,
@@ -173,11 +174,45 @@ def refusals_and_an_overflow():
     engine.backward(engine(**batch)["loss"] * (torch.inf if dist.get_rank() else 1e-3))
     engine.step()
     moved = task.movement(engine.module)
-    return [*said, refusal(engine_for(task.Network(), 3))], moved
+    quantizing = engine_for(task.Network(), 3)
+    quantizing.zero_quantized_gradients = lambda: True  # its kernels need a GPU
+    return [*said, refusal(quantizing)], moved
 
 
 def test_what_cannot_be_served_is_refused_and_an_overflow_skips_the_step():
     for said, moved in run_ranks(2, refusals_and_an_overflow):
-        causes = ["error_feedback", "all_gather", "already", "ZeRO 3"]
+        causes = ["error_feedback", "all_gather", "already", "zero_quantized_gradients"]
         assert all(cause in text for cause, text in zip(causes, said, strict=True))
         assert not moved.any()
+
+
+def zero_3_with_weights():
+    def first_step(**settings):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(task.WIDTH, 129), nn.Linear(129, 1))  # some need padding
+        engine = engine_for(model, 3, zero={"stage3_param_persistence_threshold": 0})
+        handle = settings and fd.compress(engine, **task.EVERYTHING, **settings)
+        from deepspeed import zero
+        from deepspeed.utils import safe_get_full_grad
+
+        (batch,) = batches(1)
+        y = engine(batch["x"])
+        engine.backward(y.square().mean())
+        gradient = torch.cat([safe_get_full_grad(one).flatten() for one in model.parameters()])
+        engine.empty_partition_cache()
+        with zero.GatheredParameters(model[0].weight):
+            weight = model[0].weight.detach().clone()
+        engine.destroy()
+        return [y.detach(), gradient, weight], handle and handle.stats()["per_rank"]
+
+    want, _ = first_step()
+    runs = [first_step(all_gather=gathers) for gathers in (False, True)]
+    return [(list(map(relative_error, got, want)), stats) for got, stats in runs]
+
+
+def test_zero_3_compresses_gradients_and_on_request_weights():
+    for (plain_weights, stats), (rounded, _) in run_ranks(2, zero_3_with_weights):
+        assert plain_weights[0] == plain_weights[2] == rounded[2] == 0
+        assert 0.01 < plain_weights[1] < 0.04
+        assert 0.005 < rounded[0] < task.FP8_ERROR
+        assert stats["bytes_after"] < 0.27 * stats["bytes_before"]

@@ -1,8 +1,13 @@
+from types import SimpleNamespace
+
+import pytest
 import safetensors.torch
 import torch
 import transformers
 
 import fxcast
+from fxcast.codegen.policy import Policy
+from fxcast.distributed import Handle
 from fxcast.frameworks.transformers import TrainerWatch, attach
 from tests.fxcast.frameworks import task
 from tests.ranks import run_ranks
@@ -86,3 +91,20 @@ def watched_steps(folder):
 
 def test_the_callback_watches_its_window(tmp_path):
     assert run_ranks(1, watched_steps, tmp_path) == [({1, 2}, [])]
+
+
+def under_data_parallel_and_in_a_search(folder):
+    trainer = llama_trainer(folder)
+    trainer.args._n_gpu = 2
+    with pytest.warns(UserWarning, match="Launch with torchrun"):
+        attachment = attach(trainer)
+    assert trainer.model._compiled_call_impl is None
+    trainer.hp_search_backend, attachment.trial = "optuna", SimpleNamespace(number=7)
+    attachment.handle = Handle(Policy("e4m3"), True, 0, 1)
+    attachment.handle.residuals["weight"] = torch.ones(1)
+    attachment.on_save(trainer.args, trainer.state, trainer.control)
+
+
+def test_data_parallel_is_left_in_eager_and_a_trial_has_its_own_folder(tmp_path):
+    run_ranks(1, under_data_parallel_and_in_a_search, tmp_path)
+    assert (tmp_path / "run-7/checkpoint-0/fxcast-rank0-of-1.safetensors").exists()

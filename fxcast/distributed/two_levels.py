@@ -1,0 +1,150 @@
+"""Collectives that send fp8 only between hosts.
+
+The ranks of a host first sum among themselves, uncompressed, each a part of the values. Each then
+exchanges fp8 with its counterparts on the other hosts, and hands the codes that it gets on to its
+own host. So all ranks decode the same bytes.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fxcast.codegen.block_job import Piece
+from fxcast.codegen.codec import Codec, share_of
+from fxcast.distributed.algorithms import Steps, overlap, parts, sum_into, swap_rows
+from fxcast.distributed.channel import Channel, Circle
+from fxcast.distributed.cuts import Cut, Summand, cut_up
+from fxcast.distributed.route import Route
+
+# A chunk has four exchanges here, so it takes more chunks to keep the slow link busy.
+_SMALLER_CHUNKS = 4
+
+
+class _SharedCut(Cut):
+    """A chunk of which each rank of a host takes, from each piece, a row for each host."""
+
+    def __init__(self, pieces: Sequence[Piece], inside: Circle, hosts: int) -> None:
+        super().__init__(pieces, inside.device)
+        sizes = [
+            [max(min(one.size - rank * hosts * one.share, hosts * one.share), 0) for one in pieces]
+            for rank in range(inside.size)
+        ]
+        self.totals = list(map(sum, sizes))
+        self._stretches = [size for of_piece in zip(*sizes, strict=True) for size in of_piece]
+        starts = itertools.accumulate(sizes[inside.rank], initial=0)
+        own = zip(pieces, starts, sizes[inside.rank], strict=False)
+        self.own = Cut([one._replace(start=at, size=size) for one, at, size in own], inside.device)
+
+    def by_rank(self, values: Tensor) -> Tensor:
+        """The chunk's values, with those of each rank together."""
+        whole, ranks = values.narrow(0, self.pieces[0].start, sum(self.totals)), len(self.totals)
+        if len(self.pieces) == 1:
+            return whole
+        stretches = whole.split_with_sizes(self._stretches)
+        return torch.cat([one for rank in range(ranks) for one in stretches[rank::ranks]])
+
+
+class TwoLevels(Route):
+    mark = " between hosts"
+
+    def __init__(self, channel: Channel, grid: list[list[int]]) -> None:
+        """`grid` has a row for each host, with its ranks."""
+        super().__init__(channel)
+        self._chunk //= _SMALLER_CHUNKS
+        self._columns = [list(column) for column in zip(*grid, strict=True)]
+        self._inside = Circle(channel, next(row for row in grid if channel.rank in row))
+        self._between = Circle(channel, self._columns[self._inside.rank])
+
+    def residual_sizes(self, size: int) -> tuple[int, int]:
+        summed = super().residual_sizes(size)[1]
+        return self._between.size * summed, summed
+
+    def scattered_size(self, size: int) -> int:
+        return size // self._inside.size
+
+    def cuts(self, summands: Sequence[Summand]) -> Sequence[Cut]:
+        ranks, hosts = self.channel.size, self._between.size
+        chunks = cut_up(summands, ranks, self._chunk, hosts * share_of(self._chunk, ranks))
+        return [_SharedCut(pieces, self._inside, hosts) for pieces in chunks]
+
+    def all_reduce(
+        self,
+        codec: Codec,
+        values: Tensor,
+        factor: float,
+        cuts: Sequence[Cut] | None = None,
+        residuals: Tensor | None = None,
+    ) -> None:
+        inside, between = self._inside, self._between
+
+        def chunk(cut: Cut) -> Steps:
+            assert isinstance(cut, _SharedCut)
+            size = cut.totals[inside.rank]
+            incoming = values.new_empty(inside.size, size)
+            sizes = [size] * inside.size
+            wait = inside.all_to_all(incoming.view(-1), cut.by_rank(values), sizes, cut.totals)
+            yield
+            wait()
+            own = codec.new_message(values, between.size, cut.length)
+            yield from sum_into(own, between, codec, cut.own, _sum(incoming), factor, residuals)
+            message = codec.new_message(values, self.channel.size, cut.length)
+            wait = inside.all_gather(message.view(-1), own.view(-1))
+            yield
+            wait()
+            cut.decode(codec, message, values)
+
+        overlap(map(chunk, cuts or self.cuts([Summand(len(values))])))
+
+    def reduce_scatter(
+        self,
+        codec: Codec,
+        out: Tensor,
+        values: Tensor,
+        factor: float,
+        residual: Tensor | None = None,
+    ) -> None:
+        rows, hosts = values.view(self.channel.size, len(out)).unbind(), self._between.size
+
+        def chunk(part: slice) -> Steps:
+            length = len(out[part])
+            by_rank = torch.cat([rows[rank][part] for column in self._columns for rank in column])
+            incoming, wait = swap_rows(self._inside, by_rank.view(self._inside.size, -1))
+            yield
+            wait()
+            outgoing = codec.new_message(out, hosts, length)
+            withheld = None if residual is None else residual.view(hosts, len(out))[:, part]
+            codec.encode(_sum(incoming).view(hosts, length), outgoing, length, withheld)
+            incoming, wait = swap_rows(self._between, outgoing)
+            yield
+            wait()
+            codec.reduce(incoming, length, factor, out[part])
+
+        overlap(map(chunk, parts(self.channel, len(out), self.channel.size * _SMALLER_CHUNKS)))
+
+    def all_gather(self, codec: Codec, out: Tensor, values: Tensor) -> None:
+        ranks = self.channel.size
+        order = [rank for column in self._columns for rank in column]
+
+        def chunk(part: slice) -> Steps:
+            length = len(values[part])
+            message = codec.new_message(out, 1, length)
+            codec.encode(values[part], message, length)
+            for circle in (self._between, self._inside):
+                own, message = message, codec.new_message(out, circle.size * len(message), length)
+                wait = circle.all_gather(message.view(-1), own.view(-1))
+                yield
+                wait()
+            in_order = torch.stack([message[order.index(rank)] for rank in range(ranks)])
+            codec.decode(in_order, length, out.view(ranks, len(values))[:, part])
+
+        overlap(map(chunk, parts(self.channel, len(values), ranks * _SMALLER_CHUNKS)))
+
+
+def _sum(rows: Tensor) -> Tensor:
+    """In fp32 and in rank order. It may overwrite the first row."""
+    total = rows[0].float()
+    for row in rows[1:]:
+        total += row
+    return total
