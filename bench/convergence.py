@@ -40,15 +40,15 @@ class Transformer(nn.Module):
         )
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
 
-    def forward(self, windows: Tensor) -> Tensor:
-        x = self.tokens(windows[:, :-1]) + self.places.weight
+    def forward(self, batch: Tensor) -> Tensor:
+        x = self.tokens(batch[:, :-1]) + self.places(torch.arange(CONTEXT))
         mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
         for block in self.blocks:
             x = block(x, mask, is_causal=True)
-        return nn.functional.cross_entropy(self.head(x).flatten(0, 1), windows[:, 1:].flatten())
+        return nn.functional.cross_entropy(self.head(x).flatten(0, 1), batch[:, 1:].flatten())
 
 
-def _texts() -> tuple[Tensor, Tensor]:
+def texts() -> tuple[Tensor, Tensor]:
     files = [path.read_bytes() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))]
     training = b"".join(text for number, text in enumerate(files) if number % 10)
     return tuple(
@@ -57,7 +57,7 @@ def _texts() -> tuple[Tensor, Tensor]:
     )
 
 
-def _windows(text: Tensor, count: int, generator: torch.Generator) -> Tensor:
+def windows(text: Tensor, count: int, generator: torch.Generator) -> Tensor:
     starts = torch.randint(len(text) - CONTEXT, (count, 1), generator=generator)
     return text[starts + torch.arange(CONTEXT + 1)].long()
 
@@ -76,24 +76,30 @@ def _parallel(strategy: str, method: str) -> nn.Module:
     return model
 
 
-def train(model: nn.Module, batches: torch.Generator, batch: int, steps: int) -> dict[str, object]:
-    training, held_out = _texts()
+def optimizer_for(
+    model: nn.Module, steps: int
+) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
+    return optimizer, torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 30, (1 + math.cos(math.pi * step / steps)) / 2)
     )
+
+
+def train(model: nn.Module, batches: torch.Generator, batch: int, steps: int) -> dict[str, object]:
+    training, held_out = texts()
+    optimizer, schedule = optimizer_for(model, steps)
     losses, seconds = [], []
     for _ in range(steps):
         start = time.perf_counter()
         optimizer.zero_grad()
-        loss = model(_windows(training, batch, batches))
+        loss = model(windows(training, batch, batches))
         loss.backward()
         optimizer.step()
         schedule.step()
         losses.append(loss.item())
         seconds.append(time.perf_counter() - start)
     with torch.no_grad():
-        final = model(_windows(held_out, 256, torch.Generator().manual_seed(0))).item()
+        final = model(windows(held_out, 256, torch.Generator().manual_seed(0))).item()
     return {"losses": losses, "held out": final, "step ms": 1e3 * statistics.median(seconds)}
 
 

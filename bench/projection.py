@@ -21,6 +21,7 @@ SECONDS_A_MESSAGE = 20e-6
 """Assumed: the ranks of one machine cannot show it."""
 
 _BUCKET = 25 << 18  # DDP's, in elements
+_RANKS_A_HOST = 8
 _BLOCK = [768] * 6 + [768 * 2304, 2304, 768 * 768, 768 * 3072, 3072, 3072 * 768]
 GPT2 = [50257 * 768, 1024 * 768, *_BLOCK * 12, 768, 768]
 """The sizes of its parameters."""
@@ -38,6 +39,18 @@ def seconds(wire: str, sizes: list[int], ranks: int, bits_a_second: float) -> fl
     local = 4 * sum(sizes) / LOCAL_BYTES_A_SECOND[wire]
     rounds = math.ceil(sum(sizes) / (_BUCKET if wire == "fp32" else CHUNK["cpu"]))
     return max(on_the_link, local) + 2 * (ranks - 1) * rounds * SECONDS_A_MESSAGE
+
+
+def seconds_on_hosts(method: str, sizes: list[int], hosts: int, bits_a_second: float) -> float:
+    """With 8 ranks behind each host's link. All work inside a host is taken to be hidden."""
+    ranks = hosts * _RANKS_A_HOST
+    if method == "fp32":  # a ring leaves each host once
+        sent, peers = bytes_sent("fp32", sizes, ranks), hosts - 1
+    else:
+        peers = hosts - 1 if method == "two levels" else ranks - _RANKS_A_HOST
+        sent = _RANKS_A_HOST * bytes_sent("e4m3", sizes, ranks) * peers / (ranks - 1)
+    rounds = math.ceil(sum(sizes) / _BUCKET)
+    return 8 * sent / bits_a_second + 2 * peers * rounds * SECONDS_A_MESSAGE
 
 
 def _on_rank() -> dict[str, float]:
@@ -74,6 +87,18 @@ def main() -> None:
             plain, fp8 = (seconds(wire, GPT2, ranks, 1e9 * gbits) for wire in ("fp32", "e4m3"))
             gains.append(f"{plain / fp8:.1f}x at {gbits:g} Gbit/s")
         print(f"{ranks:5} ranks: {share:.3f}; {', '.join(gains)}")
+    print(f"The same with {_RANKS_A_HOST} GPUs a host: the speed-up, flat and in two levels")
+    for hosts in (2, 8, 32, 128):
+        gains = []
+        for gbits in (10, 100, 400):
+            plain, *fp8 = (
+                seconds_on_hosts(how, GPT2, hosts, 1e9 * gbits)
+                for how in ("fp32", "flat", "two levels")
+            )
+            gains.append(
+                "{:.1f}x and {:.1f}x".format(*(plain / one for one in fp8)) + f" at {gbits} Gbit/s"
+            )
+        print(f"{hosts:5} hosts: {', '.join(gains)}")
     return None
 
 

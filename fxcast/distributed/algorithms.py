@@ -52,7 +52,7 @@ def sum_into(
     incoming, wait = swap_rows(ranks, message)
     yield
     wait()
-    own = torch.empty_like(incoming[:1])
+    own = message.narrow(0, ranks.rank, 1)
     cut.reduce_encode(codec, incoming, factor, own, residuals)
     wait = ranks.all_gather(message.view(-1), own.view(-1))
     yield

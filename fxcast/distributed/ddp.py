@@ -5,6 +5,7 @@ the bucket: each parameter has its own blocks, owners and error feedback, and th
 model decides on compression.
 """
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -62,7 +63,7 @@ class HookState(Handle):
         sizes = {name: one.numel() for name, one in fed_back.items()}
         self._memory, summands = self.add_feedback(route, sizes)
         self._summands: dict[Tensor, Summand] = dict(zip(fed_back.values(), summands, strict=True))
-        self._cuts: dict[int, tuple[list[Summand], Sequence[Cut]]] = {}
+        self._cuts: dict[int, tuple[list[Tensor], Sequence[Cut]]] = {}
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -74,20 +75,18 @@ class HookState(Handle):
         return route.choose(self.policy, dtype, self._size)
 
     def cuts_of(
-        self, bucket: compat.GradBucket, route: Route, codec: Codec
+        self, number: int, parameters: list[Tensor], route: Route, codec: Codec
     ) -> tuple[Sequence[Cut], Tensor | None]:
-        """The bucket's chunks, and the memory of their residuals."""
-        parameters = bucket.parameters()
+        """The chunks of a bucket, and the memory of their residuals."""
         has_feedback = parameters[0] in self._summands
-        if has_feedback:
-            summands = [self._summands[one] for one in parameters]
-        else:
-            # Only blocks depend on where a parameter begins.
-            each = parameters if isinstance(codec, BlockCodec) else [bucket.buffer()]
-            summands = [Summand(one.numel()) for one in each]
-        if self._cuts.get(bucket.index(), (None,))[0] != summands:
-            self._cuts[bucket.index()] = summands, route.cuts(summands)
-        return self._cuts[bucket.index()][1], self._memory if has_feedback else None
+        known, cuts = self._cuts.get(number, ([], []))
+        if len(known) != len(parameters) or not all(map(operator.is_, known, parameters)):
+            summands = [self._summands.get(one) or Summand(one.numel()) for one in parameters]
+            if not isinstance(codec, BlockCodec):  # only blocks depend on where a parameter begins
+                summands = [Summand(sum(one.size for one in summands))]
+            cuts = route.cuts(summands)
+            self._cuts[number] = parameters, cuts
+        return cuts, self._memory if has_feedback else None
 
 
 # DDP compares these annotations with the classes themselves, so they may not be strings.
@@ -96,7 +95,8 @@ def compress_hook(state: HookState, bucket: compat.GradBucket) -> torch.futures.
     buffer = bucket.buffer()
     route = state.route(state.group, buffer.device)
     channel = route.channel
-    first = bucket.parameters()[0]
+    parameters = bucket.parameters()
+    first = parameters[0]
     dtype = first.dtype if first.is_complex() else buffer.dtype  # their buffer is real
     codec = "a sparse gradient" if buffer.is_sparse else state.choose(route, dtype)
     ranks = state.world_size
@@ -110,7 +110,7 @@ def compress_hook(state: HookState, bucket: compat.GradBucket) -> torch.futures.
         state.ledger.count_skipped(buffer, codec)
         work = dist.all_reduce(buffer.div_(ranks), group=state.group, async_op=True)
     else:
-        cuts, residuals = state.cuts_of(bucket, route, codec)
+        cuts, residuals = state.cuts_of(bucket.index(), parameters, route, codec)
         encoded_bytes = channel.size * sum(codec.row_bytes(cut.length) for cut in cuts)
 
         def job() -> None:

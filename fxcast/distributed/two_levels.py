@@ -6,7 +6,7 @@ own host. So all ranks decode the same bytes.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 import torch
 from torch import Tensor
@@ -31,19 +31,17 @@ class _SharedCut(Cut):
             [max(min(one.size - rank * hosts * one.share, hosts * one.share), 0) for one in pieces]
             for rank in range(inside.size)
         ]
-        self.totals = list(map(sum, sizes))
+        self._ranks = inside.size
         self._stretches = [size for of_piece in zip(*sizes, strict=True) for size in of_piece]
         starts = itertools.accumulate(sizes[inside.rank], initial=0)
         own = zip(pieces, starts, sizes[inside.rank], strict=False)
         self.own = Cut([one._replace(start=at, size=size) for one, at, size in own], inside.device)
 
-    def by_rank(self, values: Tensor) -> Tensor:
-        """The chunk's values, with those of each rank together."""
-        whole, ranks = values.narrow(0, self.pieces[0].start, sum(self.totals)), len(self.totals)
-        if len(self.pieces) == 1:
-            return whole
+    def by_rank(self, values: Tensor) -> list[Sequence[Tensor]]:
+        """The stretches of `values` that each rank of the host takes."""
+        whole = values.narrow(0, self.pieces[0].start, sum(self._stretches))
         stretches = whole.split_with_sizes(self._stretches)
-        return torch.cat([one for rank in range(ranks) for one in stretches[rank::ranks]])
+        return [stretches[rank :: self._ranks] for rank in range(self._ranks)]
 
 
 class TwoLevels(Route):
@@ -81,15 +79,10 @@ class TwoLevels(Route):
 
         def chunk(cut: Cut) -> Steps:
             assert isinstance(cut, _SharedCut)
-            size = cut.totals[inside.rank]
-            incoming = values.new_empty(inside.size, size)
-            sizes = [size] * inside.size
-            wait = inside.all_to_all(incoming.view(-1), cut.by_rank(values), sizes, cut.totals)
-            yield
-            wait()
-            own = codec.new_message(values, between.size, cut.length)
-            yield from sum_into(own, between, codec, cut.own, _sum(incoming), factor, residuals)
+            sums = yield from self._sum_inside(cut.by_rank(values))
             message = codec.new_message(values, self.channel.size, cut.length)
+            own = message.narrow(0, inside.rank * between.size, between.size)
+            yield from sum_into(own, between, codec, cut.own, sums, factor, residuals)
             wait = inside.all_gather(message.view(-1), own.view(-1))
             yield
             wait()
@@ -109,13 +102,11 @@ class TwoLevels(Route):
 
         def chunk(part: slice) -> Steps:
             length = len(out[part])
-            by_rank = torch.cat([rows[rank][part] for column in self._columns for rank in column])
-            incoming, wait = swap_rows(self._inside, by_rank.view(self._inside.size, -1))
-            yield
-            wait()
+            by_rank = [[rows[rank][part] for rank in column] for column in self._columns]
+            sums = yield from self._sum_inside(by_rank)
             outgoing = codec.new_message(out, hosts, length)
             withheld = None if residual is None else residual.view(hosts, len(out))[:, part]
-            codec.encode(_sum(incoming).view(hosts, length), outgoing, length, withheld)
+            codec.encode(sums.view(hosts, length), outgoing, length, withheld)
             incoming, wait = swap_rows(self._between, outgoing)
             yield
             wait()
@@ -141,10 +132,26 @@ class TwoLevels(Route):
 
         overlap(map(chunk, parts(self.channel, len(values), ranks * _SMALLER_CHUNKS)))
 
+    def _sum_inside(self, by_rank: Sequence[Sequence[Tensor]]) -> Generator[None, None, Tensor]:
+        """Sends each rank of the host its stretches, and gives the fp32 sums of this rank's."""
+        own, inside = _joined(by_rank[self._inside.rank]), self._inside
+        is_other = [rank != inside.rank for rank in range(inside.size)]
+        others = [one for each in itertools.compress(by_rank, is_other) for one in each]
+        sent = [
+            sum(map(Tensor.numel, each)) * other
+            for each, other in zip(by_rank, is_other, strict=True)
+        ]
+        incoming = own.new_empty(inside.size - 1, len(own))
+        wait = inside.all_to_all(
+            incoming.view(-1), _joined(others), [len(own) * other for other in is_other], sent
+        )
+        yield
+        wait()
+        total = incoming[0].float()
+        for row in (*incoming[1:], own):
+            total += row
+        return total
 
-def _sum(rows: Tensor) -> Tensor:
-    """In fp32 and in rank order. It may overwrite the first row."""
-    total = rows[0].float()
-    for row in rows[1:]:
-        total += row
-    return total
+
+def _joined(stretches: Sequence[Tensor]) -> Tensor:
+    return stretches[0] if len(stretches) == 1 else torch.cat(list(stretches))
