@@ -69,7 +69,7 @@ def _row(kib: int, parameters: int, with_feedback: bool) -> dict[str, dict[str, 
         name: lambda call=call: [call() for _ in range(repeats)]
         for name, call in contenders.items()
     }
-    for name, timing in measure(runs, rounds=7, budget=math.inf, sample_seconds=0).items():
+    for name, timing in measure(runs, rounds=21, budget=math.inf, sample_seconds=0).items():
         row[name] |= {"ms": 1e3 * timing.median / repeats, "spread": timing.spread}
     return row
 

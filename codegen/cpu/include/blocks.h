@@ -138,6 +138,8 @@ FXCAST_INLINE Scale scale_for(int32_t bits) {
   return {peak, scale};
 }
 
+constexpr int64_t kRun = 128;
+
 // Encodes [begin, end), which lies within one block.
 template <class Code, class Format>
 FXCAST_INLINE void encode_span(Values<Format> x, Values<fp32> residual, Scale scale, uint8_t* data,
@@ -155,13 +157,24 @@ FXCAST_INLINE void encode_span(Values<Format> x, Values<fp32> residual, Scale sc
       return greater(lesser(v, F32{} + Code::kLargest), F32{} - Code::kLargest);
     };
     const int64_t limit = lesser(x.size, residual.size);
-    for_each_vector_before(limit, begin, end, [=](int64_t i, int lanes, auto whole) FXCAST_LAMBDA {
-      const Floats owed = residual.get<whole.kIs>(i, lanes) * peak;
-      const Floats y = x.template get<whole.kIs>(i, lanes) / scale.value + owed;
-      const auto code = Code::template encode<fp32>({clamp(y.low), clamp(y.high)});
-      store_code<Code>(data + i, lanes, code);
-      residual.set<whole.kIs>(i, lanes, (y - Code::decode(code)) * per_peak);
-    });
+    // In three passes: as one, the chain of dependent steps is too long for a core to overlap.
+    for (int64_t first = begin; first < end; first += kRun) {
+      const int64_t last = lesser(first + kRun, end);
+      Floats run[kRun / kLanes];
+      for_each_vector_before(limit, first, last, [&](auto i, int lanes, auto whole) FXCAST_LAMBDA {
+        const Floats owed = residual.get<whole.kIs>(i, lanes) * peak;
+        const Floats y = x.template get<whole.kIs>(i, lanes) / scale.value + owed;
+        run[uint64_t(i - first) / kLanes] = y;
+      });
+      for_each_vector(first, last, [&](int64_t i, int lanes) FXCAST_LAMBDA {
+        const Floats y = run[uint64_t(i - first) / kLanes];
+        store<Code, fp32>(data + i, lanes, {clamp(y.low), clamp(y.high)});
+      });
+      for_each_vector_before(limit, first, last, [&](auto i, int lanes, auto whole) FXCAST_LAMBDA {
+        const Floats error = run[uint64_t(i - first) / kLanes] - load<Code>(data + i, lanes);
+        residual.set<whole.kIs>(i, lanes, error * per_peak);
+      });
+    }
   }
 }
 

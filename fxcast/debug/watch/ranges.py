@@ -90,23 +90,24 @@ class History:
     """The largest magnitude of each step, or of each run of steps once there are many."""
 
     stride: int = 1
-    peaks: dict[int, float] = field(default_factory=dict)
+    peaks: dict[int, tuple[float, int]] = field(default_factory=dict)
+    """For each run, the magnitude and its step."""
 
     def add(self, step: int, largest: float) -> None:
-        first = step - step % self.stride
-        self.peaks[first] = max(self.peaks.get(first, 0.0), largest)
+        run = step // self.stride
+        self.peaks[run] = max(self.peaks.get(run, (largest, step)), (largest, step))
         if len(self.peaks) > _POINTS_OF_HISTORY:
             finer, self.peaks, self.stride = self.peaks, {}, 2 * self.stride
-            for point in finer.items():
-                self.add(*point)
+            for peak, its_step in finer.values():
+                self.add(its_step, peak)
 
     def to_dict(self, format: Format) -> Data:
-        largest = max(self.peaks.values())
+        largest, _ = max(self.peaks.values())
         return {
             "largest": largest,
             "limit": format.largest,
             "headroom": format.largest / largest if largest else None,
-            "history": [list(point) for point in self.peaks.items()],
+            "history": [[step, peak] for peak, step in self.peaks.values()],
         }
 
 

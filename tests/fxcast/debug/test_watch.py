@@ -164,9 +164,9 @@ def test_a_results_history_ends_in_its_overflow():
         if one["op"] == "mm" and one["phase"] == "forward"
     )
     steps, peaks = zip(*product["history"], strict=True)
-    assert (steps, peaks) == (tuple(range(0, 200, 4)), tuple(sorted(peaks)))
+    assert (steps, peaks) == (tuple(range(3, 200, 4)), tuple(sorted(peaks)))
     assert 0.99 < product["headroom"] < 1
-    assert "Its largest value by step: 0: 990, " in str(report)
+    assert "Its largest value by step: 3: 990, " in str(report)
 
 
 def test_a_casts_headroom_and_flushed_share():
