@@ -51,7 +51,7 @@ def _run_the_parts(folder):
         }
         if "engine" in block:
             given["engine"] = engine_for(model, stage=2)
-        if "(trainer" in block:
+        if re.search(r"\(trainer|trainer\.add", block):
             arguments = transformers.TrainingArguments(folder, use_cpu=True)
             given["trainer"] = transformers.Trainer(model, arguments)
         if "generate(" in block:

@@ -125,17 +125,28 @@ def pieces_kernel({operands},
         table, owners, tiles, GROUP: tl.constexpr, WIDTH: tl.constexpr):
     row = (tl.program_id(0) // tiles).to(tl.int64)
     number = (tl.program_id(0) % tiles).to(tl.int64) * GROUP + tl.arange(0, GROUP)[:, None]
-    column = number * WIDTH + tl.arange(0, WIDTH)[None, :]
-    mask = column < length
+    within = tl.arange(0, WIDTH)[None, :]
+    column = number * WIDTH + within
     piece = table + 6 * tl.load(owners + tl.minimum(number, blocks - 1)).to(tl.int64)
-    at = row * tl.load(piece + 2) + column - tl.load(piece + 3)
-    present = mask & (at < tl.load(piece + 1))
+    at = row * tl.load(piece + 2) + number * WIDTH - tl.load(piece + 3)
+    left = tl.load(piece + 1) - at
+    first = tl.load(piece) + at
     if values is None:
-        owed, kept = tl.load(piece + 5), mask
+        owed, left = tl.load(piece + 5) + at, tl.full(at.shape, WIDTH, tl.int64)
+        first = owed
     else:
-        owed, kept = tl.load(piece + 4), present
-    compute({operands},
-        row, number, column, tl.load(piece) + at, owed + at, mask, present, kept, False)
+        owed = tl.load(piece + 4) + at
+    is_ragged = (number >= blocks) | (left < WIDTH) | ((first | owed) % 8 != 0)
+    if tl.max(is_ragged.to(tl.int32), axis=None) == 0:
+        # Dividing and multiplying shows the compiler that the accesses are aligned.
+        compute({operands},
+            row, number, column, first // 8 * 8 + within, owed // 8 * 8 + within,
+            None, None, None, False)
+    else:
+        mask = column < length
+        present = mask & (within < left)
+        compute({operands},
+            row, number, column, first + within, owed + within, mask, present, present, False)
 """
 
 

@@ -128,10 +128,10 @@ def test_kernels_match_torch_ops(
 def test_one_launch_for_many_tensors_gives_the_bits_of_one_for_each(target, monkeypatch):
     use_target(target, monkeypatch)
     device, codec = torch.device("cuda" if target == "cuda" else "cpu"), codec_for("e4m3")
-    sizes = [1, 383, 128, 2000, 5, 385]
-    summands = [Summand(size, 3000 * at, 3000 * at + 2100) for at, size in enumerate(sizes)]
+    sizes = [6144, 1, 383, 128, 2000, 5, 385]  # only the first has tiles without a mask
+    summands = [Summand(size, 9000 * at, 9000 * at + 6400) for at, size in enumerate(sizes)]
     (pieces,) = cut_up(summands, 3, 1 << 20, 1 << 20)
-    x, owed = hard_values(sum(sizes) + 9, 128, torch.float32), torch.rand(18_000) / 16
+    x, owed = hard_values(sum(sizes) + 9, 128, torch.float32), torch.rand(63_000) / 16
 
     def all_reduce(cuts):
         values, residuals = x.to(device, copy=True), owed.to(device, copy=True)

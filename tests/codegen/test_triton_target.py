@@ -37,6 +37,7 @@ POINTERS = {
     torch.uint8: "*u8",
     torch.uint16: "*u16",
     torch.uint32: "*u32",
+    torch.int32: "*i32",
     torch.int64: "*i64",
     torch.float32: "*fp32",
     torch.float16: "*fp16",
@@ -228,7 +229,8 @@ def test_every_family_has_128_bit_accesses_and_no_spills(family, capability, tmp
         assert re.findall(r"\.[sv]gpr_spill_count: *(\d+)", assembly["amdgcn"]) == ["0", "0"]
         return
     # Where one side is fp8, the other is the one that needs the width.
-    assert wide_accesses(assembly["ptx"], "st" if family in ("decode", "reduce") else "ld")
+    writes_values = family.removesuffix(" of pieces") in ("decode", "reduce")
+    assert wide_accesses(assembly["ptx"], "st" if writes_values else "ld")
     # Registers are allocated, and so spilled, only after the PTX.
     (tmp_path / "kernel.cubin").write_bytes(assembly["cubin"])
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
