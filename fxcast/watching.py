@@ -10,6 +10,7 @@ from torch import fx
 
 from fxcast.debug import compat
 from fxcast.debug.data import Data
+from fxcast.debug.matrix_work import graph_work
 from fxcast.debug.record.folder import DumpFolder
 from fxcast.debug.run.observation import Observation
 from fxcast.debug.run.training import Training
@@ -19,7 +20,7 @@ from fxcast.debug.views.page import as_frame
 from fxcast.debug.watch.monitor import Monitor
 from fxcast.debug.watch.shadow import shadowed
 
-_open: list[Monitor] = []
+_open: list[Observation] = []
 
 
 class NumericsReport:
@@ -57,8 +58,7 @@ def watch(first_step: int = 0) -> Iterator[NumericsReport]:
     if _open:
         raise RuntimeError("fxcast.watch() is open already; close that block before this one")
     observation = Observation(Training(first_step=first_step), watch_values=True)
-    assert observation.monitor
-    _open.append(observation.monitor)
+    _open.append(observation)
     try:
         with torch.compiler.set_stance(force_backend=_watching_backend), observation.running():
             yield NumericsReport(observation.to_dict)
@@ -68,5 +68,11 @@ def watch(first_step: int = 0) -> Iterator[NumericsReport]:
 
 def _watching_backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """One function for all blocks, so that Dynamo compiles for the first alone."""
-    options = compat.options_of_the_running_call()
-    return shadowed(lambda: _open[0], lambda _: None, module, inputs, **options)
+    work, options = graph_work(module), compat.options_of_the_running_call()
+    compiled = shadowed(_open_monitor, lambda _: None, module, inputs, **options)
+    return lambda *args: _open[0].coverage.run_graph(work, compiled, args)
+
+
+def _open_monitor() -> Monitor:
+    assert _open[0].monitor
+    return _open[0].monitor

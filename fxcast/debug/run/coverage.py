@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
@@ -74,20 +74,18 @@ class Coverage:
 
     def wrapper_for(self, module: fx.GraphModule) -> observer.Wrapper:
         work = graph_work(module)
+        return lambda compiled: torch.compiler.disable(
+            lambda *args: self.run_graph(work, compiled, args)
+        )
 
-        def wrap(compiled: Callable[..., Any]) -> Callable[..., Any]:
-            def call(*args: Any) -> Any:
-                if not compat.is_tracing() and compat.running_autograd_node() is None:
-                    self._compiled += work
-                self._thread.is_in_graph = True
-                try:
-                    return compiled(*args)
-                finally:
-                    self._thread.is_in_graph = False
-
-            return torch.compiler.disable(call)  # type: ignore[no-any-return]
-
-        return wrap
+    def run_graph(self, work: int, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
+        if not compat.is_tracing() and compat.running_autograd_node() is None:
+            self._compiled += work
+        self._thread.is_in_graph = True
+        try:
+            return compiled(*args)
+        finally:
+            self._thread.is_in_graph = False
 
     def to_dict(self) -> Data:
         total = self._compiled + self._eager.total()

@@ -19,7 +19,8 @@ def as_text(data: Data) -> Iterator[Text]:
         "bold",
     )
     yield line(
-        f"Loss: {data['increase']:+.2%} ± {data['margin']:.2%} on {data['batches']} batches, "
+        f"Loss: {data['increase']:+.2%} ± {data['margin']:.2%} on {data['batches']} batch"
+        f"{'es' * (data['batches'] > 1)}, "
         f"against a budget of {100 * data['budget']:g}%"
     )
     if data["emulated"]:

@@ -217,6 +217,7 @@ def test_a_compiled_model_keeps_its_plan_and_shows_its_lossy_options():
         with fxcast.watch() as report, amp(FP16):
             assert compiled(torch.randn(64, 64)).isfinite().all()
         assert (report.faults, len(report.run()["graphs"])) == ([], graphs)
+        assert report.run()["coverage"]["compiled_share"] == 1
         first, second = report.to_dict()["errors"][:2]
         assert (first["op"], first["module"], first["dtype"]) == ('option "matmul"', "0", "e4m3")
         assert (second["op"], second["dtype"]) == ('option "activations"', "int8")
