@@ -110,6 +110,5 @@ def _on_its_way_to_the_host(error: Tensor) -> tuple[Tensor, torch.cuda.Event | N
     """Reading it now would make the host wait for the device."""
     if not error.is_cuda:
         return error, None
-    return error.to("cpu", non_blocking=True), torch.cuda.current_stream(
-        error.device
-    ).record_event()
+    copy = error.to("cpu", non_blocking=True)
+    return copy, torch.cuda.current_stream(error.device).record_event()

@@ -1,4 +1,4 @@
-"""Four ranks as two hosts."""
+"""Ranks that pass for several hosts."""
 
 import copy
 import os
@@ -121,3 +121,25 @@ def test_two_levels_halve_the_bytes_between_hosts_and_all_ranks_agree():
     for share, skipped in run_ranks(4, everything):
         assert 0.49 < share < 0.52
         assert skipped == [set(), {"its ranks are on one host"}]
+
+
+def unequal_levels():
+    CHUNK["cpu"], inputs = 8192, torch.randn(6, 6006)
+    own = inputs[dist.get_rank()]
+    for ranks_a_host in "23":
+        os.environ["LOCAL_WORLD_SIZE"] = ranks_a_host
+        total, part, gathered = own.clone(), torch.empty(1001), torch.empty_like(inputs)
+        fd.all_reduce(total, **FP8, hosts="launcher")
+        fd.reduce_scatter_tensor(part, own, **FP8, hosts="launcher")
+        fd.all_gather_into_tensor(gathered, own, **FP8, hosts="launcher")
+        assert_same_on_all(total)
+        wanted = inputs.sum(0), inputs.sum(0).chunk(6)[dist.get_rank()], inputs
+        yield from map(relative_error, (total, part, gathered), wanted)
+
+
+def largest_error():
+    return max(unequal_levels())
+
+
+def test_three_hosts_of_two_ranks_and_two_of_three():
+    assert 0.01 < max(run_ranks(6, largest_error)) < 0.04
