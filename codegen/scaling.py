@@ -108,9 +108,8 @@ def mix(matrix: Tensor) -> Tensor:
 def encode_rows(matrix: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
     """The codes of a matrix, and a scale for each row."""
     wide = mix(matrix) if scaling.is_mixed else matrix.float()
-    scales = wide.abs().amax(1) * (1 / scaling.largest) + SMALLEST_SCALE
-    scaled = wide * scales.reciprocal()[:, None]
-    return (scaled if scaling.dtype.is_floating_point else scaled.round()).to(scaling.dtype), scales
+    codes, scales = _encode(wide, (1,), scaling)
+    return codes, scales.squeeze(1)
 
 
 def rounded(matrix: Tensor, scaling: Scaling) -> Tensor:
@@ -120,7 +119,12 @@ def rounded(matrix: Tensor, scaling: Scaling) -> Tensor:
     height, width = scaling.rows or rows, scaling.columns or columns
     padded = torch.nn.functional.pad(wide, (0, -columns % width, 0, -rows % height))
     blocks: Tensor = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
-    scales = blocks.abs().amax((1, 3), keepdim=True) * (1 / scaling.largest) + SMALLEST_SCALE
-    scaled = blocks * scales.reciprocal()
-    codes = scaled.to(scaling.dtype).float() if scaling.dtype.is_floating_point else scaled.round()
-    return (codes * scales).reshape(padded.shape)[:rows, :columns]
+    codes, scales = _encode(blocks, (1, 3), scaling)
+    return (codes.float() * scales).reshape(padded.shape)[:rows, :columns]
+
+
+def _encode(wide: Tensor, dims: tuple[int, ...], scaling: Scaling) -> tuple[Tensor, Tensor]:
+    """The codes, and the scales that are shared along `dims`."""
+    scales = wide.abs().amax(dims, keepdim=True) * (1 / scaling.largest) + SMALLEST_SCALE
+    scaled = wide * scales.reciprocal()
+    return (scaled if scaling.dtype.is_floating_point else scaled.round()).to(scaling.dtype), scales

@@ -34,14 +34,13 @@ def compress_fsdp(
     }
     for group, device in groups.items():
         handle.agree_with(group, device, adapter="FSDP2", all_gather=all_gather)
-    routes = {group: handle.route(group, device) for group, device in groups.items()}
 
     for unit, sharding in layouts.items():
         *others, name = names[unit]
         kinds = ("scattered", "sent", "summed")
         handle.unused_names.update(f"{other}/{kind}" for other in others for kind in kinds)
         if group_of_shards := sharding.shard_group:
-            route, residual = routes[group_of_shards], None
+            route, residual = handle.route(group_of_shards, sharding.device), None
             if handle.error_feedback and not route.is_one_host:
                 size = route.scattered_size(group_of_shards.size() * sharding.shard_size)
                 residual = torch.zeros(size, dtype=torch.float32, device=sharding.device)
@@ -50,7 +49,7 @@ def compress_fsdp(
                 unit, _AllGather(handle, all_gather), _ReduceScatter(handle, residual)
             )
         if replicas := sharding.replica_group:
-            route, feedback = routes[replicas], None
+            route, feedback = handle.route(replicas, sharding.device), None
             if handle.error_feedback and not route.is_one_host:
                 feedback = handle.add_feedback(route, {name: sharding.shard_size})
             # No hook replaces HSDP's all-reduce.

@@ -12,7 +12,7 @@ from torch import Tensor
 from fxcast.codegen.codec import BLOCK, round_up
 from fxcast.codegen.policy import Policy
 from fxcast.distributed.agreement import agree
-from fxcast.distributed.channel import channel_for
+from fxcast.distributed.channel import Channel, channel_for
 from fxcast.distributed.cuts import Summand
 from fxcast.distributed.hosts import Hosts, host_numbers, route_for
 from fxcast.distributed.ledger import Ledger
@@ -65,9 +65,16 @@ class Handle:
         self.residuals: dict[str, Tensor] = {}
         self.unused_names: set[str] = set()
         """Of residuals that older states hold, and that were never read."""
+        self._routes: dict[Channel, Route] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_routes": {}}  # a channel cannot be copied
 
     def route(self, group: dist.ProcessGroup, device: torch.device) -> Route:
-        return route_for(group, device, self._hosts)
+        channel = channel_for(group, device)
+        if channel not in self._routes:
+            self._routes[channel] = route_for(group, device, self._hosts)
+        return self._routes[channel]
 
     def add_feedback(self, route: Route, sizes: Mapping[str, int]) -> tuple[Tensor, list[Summand]]:
         """The memory of the residuals of an all-reduce's tensors, and each one's place in it."""

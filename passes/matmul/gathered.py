@@ -35,8 +35,10 @@ def gather_codes(
 ) -> Iterator[Decision]:
     """`operands` are those of the 8-bit products."""
     for transfer in transfers(graph):
+        if transfer.name != "all_gather_into_tensor":
+            continue
         moved = _moved_from(transfer.wait)
-        if transfer.name != "all_gather_into_tensor" or operands.isdisjoint(moved):
+        if operands.isdisjoint(moved):
             continue
         of_rows = list({one.codes: one for one in encodings if one.rows in moved}.values())
         paths = [_path_to(one.rows, transfer.wait) for one in of_rows if one.rows]

@@ -15,6 +15,7 @@ import torch
 
 from fxcast.debug.data import Data, sources_of
 from fxcast.debug.record.folder import rank
+from fxcast.debug.watch.events import FROM_A_PEER
 
 _PATIENCE = 20
 """Seconds. torchrun kills a rank 30 seconds after it has asked it to stop."""
@@ -72,7 +73,7 @@ def _by_cause(faults: list[Data]) -> list[Data]:
     """Each fault once. A value that only arrived is left out if its cause is known."""
 
     def has_arrived(fault: Data) -> bool:
-        return bool(fault["kind"] == "value from another rank")
+        return bool(fault["kind"] == FROM_A_PEER)
 
     ordered = sorted(faults, key=lambda one: (one["step"], _PHASES.index(one["phase"])))
     first = next((one["step"] for one in ordered if not has_arrived(one)), None)

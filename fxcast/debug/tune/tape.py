@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fxcast.debug import compat
 from fxcast.debug.run.program import Enough
 from fxcast.debug.run.training import Training
-from fxcast.debug.watch.ranges import widened
+from fxcast.debug.watch.ranges import whole_memory, widened
 from fxcast.debug.watch.sites import Sites
 from fxcast.passes.context import emulated_dtypes
 
@@ -124,7 +124,7 @@ class Tape:
         if not _is_real(target) or isinstance(target, nn.Parameter):
             return False
         if self._memory(target) is None or self._memory(target) in self._weight_memories:
-            self.buffers[self._adopt(target)] = _copy_of_memory(target)
+            self.buffers[self._adopt(target)] = _copy(whole_memory(target.detach()))
         return True
 
     def _saw_losses(self, losses: list[Tensor]) -> None:
@@ -166,7 +166,7 @@ class Tape:
         if memory is None:
             return _copy(argument)
         if memory in self._weight_memories and memory not in self.weights:
-            self.weights[memory] = _copy_of_memory(argument)
+            self.weights[memory] = _copy(whole_memory(argument.detach()))
         return self._view(argument)
 
 
@@ -192,11 +192,6 @@ def _is_real(tensor: Any) -> bool:
 
 def _draws(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-
-
-def _copy_of_memory(tensor: Tensor) -> Tensor:
-    length = tensor.untyped_storage().nbytes() // tensor.itemsize
-    return _copy(tensor.detach().as_strided([length], [1], 0))
 
 
 @torch.inference_mode(False)  # autograd will read it

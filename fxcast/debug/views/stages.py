@@ -7,6 +7,7 @@ from rich.text import Text
 from fxcast.debug.data import Data
 from fxcast.debug.errors import InputError
 from fxcast.debug.text import NOTHING_COMPILED, line
+from fxcast.plan_file import lies_within
 
 PHASES = ("dynamo", "joint", "partition", "forward", "backward")
 
@@ -20,7 +21,7 @@ def select(run: Data, stages: Sequence[str] = (), module: str | None = None) -> 
             choices = sorted(one for one in known if "-" not in one)
             raise InputError(f"there is no stage {name!r}; choose from {', '.join(choices)}, code")
     modules = {place[1] for graph in graphs for place in graph["places"]}
-    if graphs and module and not any(_is_within(one, module) for one in modules):
+    if graphs and module and not any(lies_within(one, module) for one in modules):
         choices = sorted({".".join(one.split(".")[:2]) for one in modules if one})[:12]
         raise InputError(
             f"no op belongs to a module {module!r}; try {', '.join(choices) or 'none'}"
@@ -51,18 +52,14 @@ def _select(graph: Data, names: Sequence[str], module: str | None) -> Data:
 
 def _lines_of(module: str, stage: Data, places: list[list[str]]) -> Data:
     lines = zip(stage["graph"].split("\n"), stage["places"], strict=False)
-    kept = [(text, place) for text, place in lines if _is_within(places[place][1], module)]
+    kept = [(text, place) for text, place in lines if lies_within(places[place][1], module)]
     return {
         **stage,
         "graph": "\n".join(text for text, _ in kept),
         "places": [place for _, place in kept],
-        "decisions": [one for one in stage["decisions"] if _is_within(one["module"], module)],
+        "decisions": [one for one in stage["decisions"] if lies_within(one["module"], module)],
     }
 
 
 def _names(stage: Data) -> tuple[str, ...]:
     return stage["phase"], stage["name"], f"{stage['phase']}-{stage['name']}"
-
-
-def _is_within(path: str, module: str) -> bool:
-    return f"{path}.".startswith(f"{module}.")

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from fxcast.debug.data import Data
 from fxcast.debug.watch.sites import Site
 
+FROM_A_PEER = "value from another rank"
+
 _WIDER = "Keep this op in fp32 (torch.autocast(..., enabled=False) and .float()), or use bf16."
 _MASTERS = "Keep the weights in fp32, and run the model under autocast."
 _FIXES = {
@@ -24,7 +26,7 @@ _FIXES = {
     "masked row": "Every position of a row is masked. Leave one open, or mask with finfo.min.",
     "bad input": "The tensor was like this before any op. Check the data and the weights.",
     "every label is ignored": "A mean of no labels is 0/0. Skip such a batch, or truncate less.",
-    "value from another rank": "It came with a collective. See the faults of the other ranks.",
+    FROM_A_PEER: "It came with a collective. See the faults of the other ranks.",
     "eps rounds to 0 in fp16": f"{_MASTERS} Or raise eps to 1e-4.",
     "update overflow": f"Lower the learning rate, or clip the gradients. {_MASTERS}",
     "state underflows": _MASTERS,

@@ -17,7 +17,7 @@ from fxcast.debug import compat
 from fxcast.debug.data import Data
 from fxcast.debug.run.training import Training
 from fxcast.debug.watch.call import CASTS, Call, floats
-from fxcast.debug.watch.events import Event, Events, Finding
+from fxcast.debug.watch.events import FROM_A_PEER, Event, Events, Finding
 from fxcast.debug.watch.measures import Measures
 from fxcast.debug.watch.ranges import extremes, is_finite
 from fxcast.debug.watch.sites import Site, Sites
@@ -171,9 +171,9 @@ class Monitor:
         if call.is_constant() or (untainted and made == "-inf" and not is_gradient):
             return call.event("constant", made)
         if "unscale" in call.name or (untainted and is_gradient and self._has_peers):
-            kind = "value from another rank" if self._has_peers else "gradient overflow"
+            kind = FROM_A_PEER if self._has_peers else "gradient overflow"
         elif any(one.untyped_storage() in self._received for one in untainted):
-            kind = "value from another rank"
+            kind = FROM_A_PEER
         else:
             kind = call.diagnose() if not untainted else "bad input"
         event = self._new(call.event(kind, made))
@@ -184,7 +184,7 @@ class Monitor:
         return event
 
     def _new(self, event: Event) -> Event:
-        if event.kind != "value from another rank":  # whose harm only that rank knows
+        if event.kind != FROM_A_PEER:  # whose harm only that rank knows
             self.events.file(event, Finding.HARMLESS)
         self.latest = event
         return event

@@ -21,7 +21,7 @@ from fxcast.debug.matrix_work import matrix_work
 from fxcast.debug.run.training import Training
 from fxcast.debug.watch.call import floats
 from fxcast.debug.watch.measures import MASKING
-from fxcast.debug.watch.ranges import extremes, is_finite, largest_above, widened
+from fxcast.debug.watch.ranges import extremes, is_finite, largest_above, whole_memory, widened
 from fxcast.debug.watch.sites import Site
 from fxcast.plan_file import lies_within, plan_for
 
@@ -34,7 +34,7 @@ class _Exact(NamedTuple):
     """A tensor's whole memory, in fp32."""
     origins: frozenset[_Place]
     """The overflows in the program that it follows from."""
-    starts: frozenset[_Place] = frozenset()
+    starts: frozenset[_Place]
     """If it does not fit fp16, the places where it ceased to."""
 
 
@@ -154,9 +154,9 @@ class Planner:
             (self._absorbed if self._absorbs(op, arguments) else self._spread).update(read)
         for output, exact in pairs:
             storage = output.untyped_storage()
-            whole = output.as_strided([storage.nbytes() // output.itemsize], [1], 0)
-            before = self._exact.get(storage) or _Exact(whole.to(torch.float32, copy=True), origins)
-            self._exact[storage] = _Exact(before.values, origins, starts)
+            before = self._exact.get(storage)
+            values = before.values if before else whole_memory(output).to(torch.float32, copy=True)
+            self._exact[storage] = _Exact(values, origins, starts)
             self._exact_view(output).copy_(exact if is_large else exact.to(output.dtype))
 
     def _floor(self, arguments: Any) -> float:

@@ -30,6 +30,11 @@ def is_finite(tensor: Tensor) -> bool:
     return all(map(math.isfinite, extremes(tensor)))
 
 
+def whole_memory(tensor: Tensor) -> Tensor:
+    """A flat view of all that `tensor` is a part of."""
+    return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
+
+
 def largest_above(tensor: Tensor, floor: float) -> float:
     """The largest magnitude among the finite values above `floor`."""
     wide = tensor.float().nan_to_num(0, 0, 0)

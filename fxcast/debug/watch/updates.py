@@ -12,7 +12,7 @@ from fxcast.codegen.formats import dtype_name
 from fxcast.debug import compat
 from fxcast.debug.run.training import Training
 from fxcast.debug.watch.call import floats
-from fxcast.debug.watch.events import Event, Events, Finding
+from fxcast.debug.watch.events import FROM_A_PEER, Event, Events, Finding
 from fxcast.debug.watch.ranges import finite_extremes, is_finite, sample
 from fxcast.debug.watch.sites import Sites
 from fxcast.debug.watch.taints import Taints
@@ -41,7 +41,7 @@ class Updates:
         if getattr(optimizer, "found_inf", 0):  # a fused step that GradScaler has had skipped
             return
         for group, parameter, weight in _weights(optimizer):
-            gradients = [] if parameter.grad is None else floats(compat.local(parameter.grad))
+            gradients = _gradients(parameter)
             if not is_finite(weight):
                 self._blame(optimizer, group, parameter, gradients)
             elif gradients and id(parameter) in self._before and group.get("lr", 1):
@@ -69,7 +69,7 @@ class Updates:
         event = next(filter(None, map(self._taints.event_of, [weight, *bad])), None)
         if event is None:
             if bad:
-                kind = "value from another rank" if _has_peers() else "bad input"
+                kind = FROM_A_PEER if _has_peers() else "bad input"
             elif _eps_vanishes(group, weight):
                 kind = "eps rounds to 0 in fp16"
             else:
@@ -94,15 +94,16 @@ class Updates:
                 event = self._event("state overflows", optimizer, parameter, f"inf for {name}")
                 self._events.file(event, Finding.WARNING)
             elif (share := float((values == 0).float().mean())) > _MOST_LOST_STATE:
-                made = f"0 for {share:.0%} of {name}"
-                event = self._event("state underflows", optimizer, parameter, made)
+                kind, made, finding = (
+                    "state underflows",
+                    f"0 for {share:.0%} of {name}",
+                    Finding.WARNING,
+                )
                 # A fused step holds eps in fp32. It stays finite, but divides by next to nothing.
                 if _eps_vanishes(group, state):
-                    event.kind = "eps rounds to 0 in fp16"
-                    event.made += ", so later updates are divided by almost nothing"
-                self._events.file(
-                    event, Finding.FAULT if _eps_vanishes(group, state) else Finding.WARNING
-                )
+                    kind, finding = "eps rounds to 0 in fp16", Finding.FAULT
+                    made += ", so later updates are divided by almost nothing"
+                self._events.file(self._event(kind, optimizer, parameter, made), finding)
 
     def _count_lost(self, optimizer: Optimizer, parameter: Tensor, has_gradient: Tensor) -> None:
         is_same = sample(compat.local(parameter)) == self._before[id(parameter)]
@@ -118,7 +119,7 @@ class Updates:
             id(parameter), f"a parameter of shape {list(parameter.shape)}"
         )
         site = self._sites.current()._replace(module=name.rpartition(".")[0], phase="optimizer")
-        gradients = [] if parameter.grad is None else floats(compat.local(parameter.grad))
+        gradients = _gradients(parameter)
         seen = finite_extremes(list(map(sample, gradients)))
         op, dtype = type(optimizer).__name__, dtype_name(parameter.dtype)
         return Event(kind, op, dtype, site, self._training.steps, seen, made, name)
@@ -129,6 +130,10 @@ def _weights(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], Tensor, Ten
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             yield from ((group, parameter, one) for one in floats(compat.local(parameter)))
+
+
+def _gradients(parameter: Tensor) -> list[Tensor]:
+    return [] if parameter.grad is None else floats(compat.local(parameter.grad))
 
 
 def _eps_vanishes(group: dict[str, Any], like: Tensor) -> bool:
