@@ -1,5 +1,7 @@
 """The model and the data that the training examples share."""
 
+import time
+
 import torch
 from torch import Tensor, nn
 
@@ -27,3 +29,5 @@ def report(loss: float, stats: dict) -> None:
         print(
             f"loss {loss:.2f}; sent {sent['bytes_after'] / sent['bytes_before']:.0%} of the bytes"
         )
+    # gloo's thread frees the last collective's tensors, and aborts if Python is exiting by then.
+    time.sleep(0.5)

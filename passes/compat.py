@@ -37,6 +37,7 @@ _T = TypeVar("_T")
 aten = torch.ops.aten
 
 CONVERT = torch.ops.prims.convert_element_type.default
+AS_STRIDED = torch.ops.prims.as_strided
 DEVICE_PUT = torch.ops.prims.device_put.default
 UNSAFE_VIEW = aten._unsafe_view.default
 INT_MM = aten._int_mm.default

@@ -32,6 +32,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Dynamo collects garbage after each compilation, and would walk all of torch
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

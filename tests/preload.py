@@ -24,3 +24,4 @@ if torch.cuda._device_count_nvml() <= 0:
 torch.compiler.reset()
 torch._dynamo.utils.counters.clear()
 gc.freeze()  # Dynamo collects garbage after each compilation, and would walk all of torch
+gc.set_threshold(50_000)

@@ -9,16 +9,30 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
+
+from fxcast.debug.run.preview import interpreter
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["tests.preload"])
 
 
-def run_ranks(world_size, function, *args, may_die=(), timeout=300):
-    """What `function(*args)` returns on each rank. A rank in `may_die` may exit, giving None."""
+on_both_engines = pytest.mark.parametrize(
+    "interpreted", [True, pytest.param(False, marks=pytest.mark.long)]
+)
+
+
+def run_ranks(world_size, function, *args, may_die=(), timeout=300, interpreted=False):
+    """What `function(*args)` returns on each rank. A rank in `may_die` may exit, giving None.
+
+    With `interpreted`, the backend runs its graphs op by op, which spares generating code.
+    """
+    if interpreted:
+        function, args = _interpreting, (function, *args)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         ranks = [
@@ -48,6 +62,11 @@ def torchrun(folder, *arguments):
     finished = subprocess.run([*command, *arguments], capture_output=True, **how)
     assert finished.returncode == 0, finished.stderr
     return finished.stdout
+
+
+def _interpreting(function, *args):
+    with mock.patch("fxcast.backend.compile_with_inductor", interpreter):
+        return function(*args)
 
 
 def _rank(folder, rank, world_size, function, args):

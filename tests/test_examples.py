@@ -19,7 +19,7 @@ runpy.run_path({script!r}, run_name="__main__")
 
 
 @pytest.mark.parametrize("script", sorted(EXAMPLES.glob("with_*.py")), ids=lambda path: path.stem)
-@pytest.mark.long
+@pytest.mark.quick(script=[EXAMPLES / "with_accelerate.py"])
 def test_an_example_trains_on_two_ranks(script, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")

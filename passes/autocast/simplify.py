@@ -49,7 +49,7 @@ _MOVEMENTS = (
     aten.index_select.default,
 )
 
-_RESTRIDING = aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy
+_RESTRIDING = aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy, compat.AS_STRIDED
 
 
 def simplify(graph: fx.Graph, context: Context) -> list[Decision]:

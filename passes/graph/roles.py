@@ -79,14 +79,19 @@ def mark_heads(graph: fx.Graph, models_with: Callable[[Tensor], Collection[nn.Mo
         feeding, heads, seen = set[fx.Node](), set[int](), set(map(id, products.values()))
         for node in reversed(part.nodes):
             if (weight := products.get(node)) is not None and node not in feeding:
-                outputs = compat.example_size((1, *example(node).shape)[-1])
-                if is_head(weight, outputs, models_with(weight), tables, seen):
+                if is_head(weight, _outputs(node, weight), models_with(weight), tables, seen):
                     heads.add(id(weight))
             if node in products or node in feeding:
                 feeding.update(node.all_input_nodes)
         for call, weight in products.items():
             if id(weight) in heads or is_named_head(origin_of(call).module):
                 mark(call, origin_of(call)._replace(is_head=True))
+
+
+def _outputs(product: fx.Node, weight: Tensor) -> int:
+    """An einsum may put them before the tokens."""
+    sizes = [compat.example_size(size) for size in reversed((1, *example(product).shape))]
+    return next((size for size in sizes if size in weight.shape), sizes[0])
 
 
 def is_named_head(module: str) -> bool:

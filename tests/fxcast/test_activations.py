@@ -98,7 +98,6 @@ def gradients_on_ranks():
     return found
 
 
-@pytest.mark.long
 def test_ddp_and_fsdp_average_the_same_gradients():
     plain, narrow, plain_sharded, narrow_sharded = run_ranks(2, gradients_on_ranks)[0]
     assert not torch.equal(plain, narrow)

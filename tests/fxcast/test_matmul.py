@@ -28,7 +28,7 @@ from tests.eager import (
     relative_error,
 )
 from tests.gpu.fixtures import needs_real_gpu
-from tests.ranks import run_ranks
+from tests.ranks import on_both_engines, run_ranks
 from tests.tracing import UNPACKED
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxcast. torch has no")
@@ -152,9 +152,9 @@ def _all_strategies():
     return results
 
 
-@pytest.mark.long
-def test_each_kind_of_parallelism_has_all_its_products_converted():
-    for results in run_ranks(2, _all_strategies):
+@on_both_engines
+def test_each_kind_of_parallelism_has_all_its_products_converted(interpreted):
+    for results in run_ranks(2, _all_strategies, interpreted=interpreted):
         for strategy, (error, converted) in results.items():
             assert converted == ["gradient in int8"] * 4 + ["product in int8"] * 2, strategy
             assert 0.004 < error < 0.03, strategy  # more than bf16's, and that of 8 bits

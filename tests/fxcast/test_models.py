@@ -13,7 +13,7 @@ from tests.eager import BF16, FP16
     ("name", "task", "dtype"),
     [("llama", "inference", BF16), ("bert", "training", FP16), ("resnet", "training", BF16)],
 )
-@pytest.mark.long
+@pytest.mark.quick(name=["llama"])
 def test_a_model_is_as_accurate_as_under_eager_autocast(name, task, dtype):
     if name == "resnet":
         pytest.importorskip("timm", reason="timm needs torchvision, which this torch lacks")

@@ -92,7 +92,6 @@ def test_weights_that_change_between_steps_are_seen(mode):
         model[0].weight.data.mul_(-1.5)
 
 
-@pytest.mark.long
 def test_relaunches_keep_sizes_and_alignments_apart():
     base = torch.randn((1 << 20) + 9, device="cuda")
     for _ in range(2):

@@ -101,6 +101,15 @@ def test_each_use_of_a_head_is_found_and_a_classifier_is_none():
     assert heads(Bytes(), torch.arange(7)) == ["out", "out", ""]
 
 
+def test_a_head_may_put_its_vocabulary_first():
+    model = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 16), nn.Linear(16, 50))
+
+    def forward(ids):
+        return torch.einsum("td,vd->vt", model[1](model[0](ids)), model[2].weight)
+
+    assert len(heads(forward, torch.arange(7))) == 1
+
+
 def test_a_head_inside_a_checkpoint_is_found():
     model = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 16), nn.Linear(16, 50))
 

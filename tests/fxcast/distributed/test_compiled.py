@@ -32,7 +32,7 @@ from tests.eager import (
     outputs_and_gradients,
     relative_error,
 )
-from tests.ranks import run_ranks
+from tests.ranks import on_both_engines, run_ranks
 from tests.tracing import Traced
 
 FP8 = {"wire": "e4m3", "wire_min_bytes": 0}
@@ -195,9 +195,11 @@ def _tensor_parallel(sequence_parallel):
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])
-@pytest.mark.long
-def test_a_tensor_parallel_transformer_block(sequence_parallel):
-    for narrowed, verdicts in run_ranks(2, _tensor_parallel, sequence_parallel):
+@pytest.mark.quick(sequence_parallel=[True])
+@on_both_engines
+def test_a_tensor_parallel_transformer_block(sequence_parallel, interpreted):
+    results = run_ranks(2, _tensor_parallel, sequence_parallel, interpreted=interpreted)
+    for narrowed, verdicts in results:
         assert narrowed >= 2 * sequence_parallel
         assert set(verdicts) == {"compressed"}
         assert len(verdicts) >= (8 if sequence_parallel else 4)
@@ -218,7 +220,6 @@ def _in_chunks():
     return few, many
 
 
-@pytest.mark.long
 def test_chunks_change_no_bit():
     assert run_ranks(2, _in_chunks) == [(11, 31)] * 2
 
