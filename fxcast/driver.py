@@ -23,7 +23,7 @@ from fxcast.passes.decision import Decision
 from fxcast.passes.graph.autocast_state import ThreadState, region_depth
 from fxcast.passes.graph.halves import Halves
 from fxcast.passes.graph.nodes import deep_copy, has_a_gradient
-from fxcast.passes.graph.roles import mark_heads
+from fxcast.passes.graph.roles import mark_roles
 from fxcast.passes.pipeline import Level
 from fxcast.passes.runtime.gradient_ops import seeing_absent_gradients
 from fxcast.passes.soundness.checks import checking_inductor
@@ -91,8 +91,8 @@ def compile_with(
         apply_plan(module, inputs, options)
         return module.forward
     _mark_plan(module, inputs, options)
-    if options.matmul or options.weights:
-        mark_heads(module.graph, model_finder())
+    if options.matmul or options.weights or options.precision or options.activations:
+        mark_roles(module.graph, model_finder())
     if options.weights:
         # Dynamo goes on to read the inputs of its own graph, so it must not get more.
         module = compat.with_sources_of(module, deep_copy(module))

@@ -10,12 +10,37 @@ RECIPES = [(name, scaling) for name in CODES for scaling in ("row", "tensor", "b
 RECIPES += [("mxfp8", "row")]
 
 
-HADAMARD = torch.tensor([[1.0, 1, 1, 1], [1, -1, 1, -1], [1, 1, -1, -1], [1, -1, -1, 1]]) / 2
+HADAMARD = torch.ones(4, 4) / 2 - torch.eye(4)
 
 
-def mixed(x):
-    runs = F.pad(x.double(), (0, -x.shape[1] % 64)).reshape(len(x), -1, 4, 16)
-    return (HADAMARD.to(runs) @ runs).flatten(1)
+def rotated(x):
+    runs = F.pad(x.double(), (0, -x.shape[1] % 64)).reshape(len(x), -1, 16, 4)
+    return (torch.kron(HADAMARD, HADAMARD).to(runs) @ runs).flatten(1)
+
+
+def magnitudes(x):
+    return x.float().abs().sum(1) / 2**16 + 2**-100
+
+
+def factors(*weights):
+    """What an int8 product multiplies its input's channels by, and divides these weights' by."""
+    rows = torch.cat([one.detach().float() for one in weights]).cpu()
+    shares = (rows / magnitudes(rows)[:, None]).nan_to_num(0)
+    rms = (shares.double().square().sum(0) + 2**-100).sqrt()
+    typical = rms.clamp_min(rms.max() / 1024).log().mean().exp()
+    powers = 2 ** (rms / rms.clamp(typical, 2 * typical)).log2().round()
+    return (powers / powers.max() / 8).float().to(weights[0].device)
+
+
+def balanced(x, weight, name="int8", siblings=()):
+    by = factors(weight, *siblings) if name == "int8" else 1
+    return x.float() * by, weight.float() / by
+
+
+def by_kept_weight(x, weight, name):
+    """The product of exact rows and a weight in 8 bits."""
+    x, weight = balanced(x, weight, name)
+    return x.double() @ rounded(weight, name, "row").T
 
 
 def encoded(x, name, scaling, is_weight=False):
@@ -44,6 +69,9 @@ def gradient_product(grad, saved, recipe, is_weight=False):
     if recipe == ("e4m3", "row"):
         codes, scales = encoded(saved, *recipe)
         return rounded(grad * scales[:, 0], *recipe) @ codes
+    if recipe == ("int8", "row"):
+        by = magnitudes(saved)
+        grad, saved = rotated(grad * by), rotated(saved.T * by.reciprocal()).T
     return rounded(grad, *recipe) @ rounded(saved.T, *recipe, is_weight=is_weight).T
 
 
@@ -51,10 +79,12 @@ class Linear(torch.autograd.Function):
     """`x @ weight.T + bias`, for a 16-bit matrix `x`."""
 
     @staticmethod
-    def forward(ctx, x, weight, bias, *recipe):
+    def forward(ctx, x, weight, bias, siblings, *recipe):
         ctx.save_for_backward(x, weight)
         ctx.recipe = recipe
-        a, b = (mixed(x), mixed(weight)) if recipe == ("int8", "row") else (x, weight)
+        a, b = x, weight
+        if recipe == ("int8", "row"):
+            a, b = map(rotated, balanced(x, weight, siblings=siblings))
         product = rounded(a, *recipe) @ rounded(b, *recipe, is_weight=True).T
         return (product + bias.to(x.dtype)).to(x.dtype)
 
@@ -63,10 +93,11 @@ class Linear(torch.autograd.Function):
         (x, weight), recipe = ctx.saved_tensors, ctx.recipe
         of_x = gradient_product(grad, weight, recipe, is_weight=True)
         of_weight = gradient_product(grad.T, x, recipe)
-        return of_x.to(x.dtype), of_weight.to(weight.dtype), grad.sum(0), None, None
+        return of_x.to(x.dtype), of_weight.to(weight.dtype), grad.sum(0), None, None, None
 
 
-def linear(x, weight, bias=None, *, recipe, dtype=torch.bfloat16):
+def linear(x, weight, bias=None, *, recipe, dtype=torch.bfloat16, siblings=()):
+    """`siblings` are the other weights that `x` is multiplied by."""
     bias = weight.new_zeros(len(weight)) if bias is None else bias
     rows = x.to(dtype).reshape(-1, x.shape[-1])
-    return Linear.apply(rows, weight, bias, *recipe).reshape(*x.shape[:-1], -1)
+    return Linear.apply(rows, weight, bias, siblings, *recipe).reshape(*x.shape[:-1], -1)

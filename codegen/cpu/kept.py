@@ -16,7 +16,7 @@ from fxcast.codegen.cpu.templates import Argument, instance
 
 _CODES = {torch.bfloat16: "bf16_pairs", torch.int8: "int8_quads", torch.float8_e4m3fn: "e4m3_quads"}
 
-_pack_job = struct.Struct("9q").pack
+_pack_job = struct.Struct("10q").pack
 
 
 def lay_out(matrix: Tensor) -> Tensor:
@@ -46,7 +46,13 @@ def bind(
     kernel = instance(function, *arguments[function]) if sizes[0] else lambda job: None
 
     # Decoding feels each line here, since the weight has just pushed them all out of the cache.
-    def multiply(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
+    def multiply(
+        x: Tensor,
+        weight: Tensor,
+        scales: Tensor | None,
+        factors: Tensor | None,
+        bias: Tensor | None,
+    ) -> Tensor:
         result = compat.empty_strided_cpu(*layout)
         kernel(
             _pack_job(
@@ -55,6 +61,7 @@ def bind(
                 x.data_ptr(),
                 weight.data_ptr(),
                 0 if scales is None else scales.data_ptr(),
+                0 if factors is None else factors.data_ptr(),
                 0 if bias is None else bias.data_ptr(),
                 result.data_ptr(),
             )

@@ -18,6 +18,7 @@ from fxcast.codegen.layout import require_allocated
 
 # As `kPanel` and `kStep` in packing.h.
 PANEL, STEP = 32, 64
+_BAND = 128  # as `kBandRows` in balance.h
 
 LONGEST_INT32_SUM = 1 << 17
 """This many products of int8 codes cannot overflow."""
@@ -47,24 +48,45 @@ def empty_operand(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return matrix.new_empty(shape, dtype=torch.int8), scales
 
 
-def pack(matrix: Tensor, is_right: bool, by_row: bool, hadamard: bool) -> tuple[Tensor, Tensor]:
+def pack(
+    matrix: Tensor, factors: Tensor | None, is_right: bool, by_row: bool, hadamard: bool
+) -> tuple[Tensor, Tensor]:
     """The codes of a matrix whose rows run along the sum, and a scale for each row.
 
-    Without `by_row` all rows share the largest scale.
+    Each column is multiplied by its fp32 factor. Without `by_row` all rows share the largest scale.
     """
-    require_allocated(matrix, "the matrix")
-    rows, depth = matrix.shape
-    by_column = not matrix.is_contiguous() and matrix.stride() == (1, rows)
-    matrix = matrix if by_column else matrix.contiguous()
+    matrix, by_column = _dense(matrix)
     codes, scales = empty_operand(matrix)
     if not matrix.numel():
         return codes, scales.zero_()
-    kernel, job = instance("pack", matrix.dtype, hadamard, by_column), (rows, depth, is_right)
+    factors = None if factors is None else factors.contiguous()
+    kernel, job = instance("pack", matrix.dtype, hadamard, by_column), (*matrix.shape, is_right)
     if not by_row:
-        _run(kernel, *job, True, matrix, scales, None)
+        _run(kernel, *job, True, matrix, factors, scales, None)
         scales.fill_(scales.max())
-    _run(kernel, *job, by_row, matrix, scales, codes)
+    _run(kernel, *job, by_row, matrix, factors, scales, codes)
     return codes, scales
+
+
+def empty_survey(weight: Tensor) -> tuple[Tensor, Tensor]:
+    rows, depth = weight.shape
+    magnitudes = weight.new_empty(rows, dtype=torch.float32)
+    return magnitudes, magnitudes.new_empty(((rows + _BAND - 1) // _BAND, depth))
+
+
+def survey(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The `magnitudes` of balance.py, and the `energies` of each band of rows."""
+    weight, by_column = _dense(weight)
+    results = empty_survey(weight)
+    _run(instance("survey", weight.dtype, by_column), *weight.shape, weight, *results)
+    return results
+
+
+def _dense(matrix: Tensor) -> tuple[Tensor, bool]:
+    """`matrix` or a copy, and whether it lies column by column."""
+    require_allocated(matrix, "the matrix")
+    by_column = not matrix.is_contiguous() and matrix.stride() == (1, len(matrix))
+    return matrix if by_column else matrix.contiguous(), by_column
 
 
 def multiply(

@@ -25,6 +25,7 @@ extern "C" void kernel(const {job}* job) {{ {function}<{arguments}>(*job); }}
 _HEADERS_AND_JOBS = {
     "multiply": ("gemm.h", "Product"),
     "pack": ("packing.h", "Packing"),
+    "survey": ("balance.h", "Survey"),
     "multiply_packed": ("packed_product.h", "PackedProduct"),
 }
 

@@ -29,6 +29,8 @@ def kernel(rows, codes, scales, bias, result, count, depth, columns, padded_colu
     down = (count + ROWS - 1) // ROWS
     m = (tl.program_id(0) % down).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     n = (tl.program_id(0) // down).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    # With smaller codes, a sum overflows only if its result does.
+    HEADROOM: tl.constexpr = 65536.0 if rows.dtype.element_ty == tl.bfloat16 else 1.0
     # The codes are the left operand, which tensor cores take from registers.
     sums = tl.full((COLUMNS, ROWS), 0.0, tl.float32)
     for first in range(0, padded_depth, DEPTH):
@@ -37,8 +39,8 @@ def kernel(rows, codes, scales, bias, result, count, depth, columns, padded_colu
         code = tl.load(codes + n[:, None] * padded_depth + k[None, :], has_code, 0)
         has_value = (m[None, :] < count) & (k[:, None] < depth)
         x = tl.load(rows + m[None, :] * depth + k[:, None], has_value, 0.0)
-        sums = tl.dot({decoded}.to(x.dtype), x, sums)
-    sums *= tl.load(scales + n, n < columns)[:, None]
+        sums = tl.dot(({decoded} * (1 / HEADROOM)).to(x.dtype), x, sums)
+    sums = sums * tl.load(scales + n, n < columns)[:, None] * HEADROOM
     if bias is not None:
         sums += tl.load(bias + n, n < columns)[:, None]
     has_result = (n[:, None] < columns) & (m[None, :] < count)
@@ -79,9 +81,9 @@ def arguments(
 
 
 def bind(like: Tensor, *_: object) -> Callable[..., Tensor]:
-    """The product for results like `like`. The rows must be rotated already, if the weight is."""
+    """The product for results like `like`. The rows must be balanced and rotated already."""
 
-    def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    def multiply(x: Tensor, codes: Tensor, scales: Tensor, _: None, bias: Tensor | None) -> Tensor:
         result = x.new_empty(like.shape)
         programs, named = arguments(x, codes, scales, bias, result)
         if programs:

@@ -36,7 +36,7 @@ class Hardware:
     name: str
     has: Has
     # The defaults are estimates for a GPU, from its peak rates. An element moves about 3.5 bytes,
-    # and 8 bits save a byte's time on 295 multiplications on an H100, and on 403 on an L4.
+    # and 8 bits save a byte's time on 153 multiplications (A100), 295 (H100) or 403 (L4).
     element_cost: int = 1024
     """Quantizing an element takes the time that 8 bits save on this many multiplications."""
     call_cost: int = 1 << 33
@@ -54,7 +54,7 @@ VNNI_CPU = Hardware("a CPU with VNNI", Has.CPU | Has.INT8 | Has.VNNI, 96, 1 << 2
 AMX_CPU = Hardware("a CPU with AMX", VNNI_CPU.has, 256, 1 << 26, 4)
 
 OTHER_GPU = Hardware("this GPU", Has.GPU)
-AMPERE = Hardware("an Ampere GPU", Has.GPU | Has.INT8)
+AMPERE = Hardware("an Ampere GPU", Has.GPU | Has.INT8, element_cost=640)
 ADA = Hardware("an Ada GPU", AMPERE.has | Has.FP8, element_cost=1408)
 _OLDER_CUBLAS = Hardware("a Hopper GPU with CUDA before 12.9", ADA.has | Has.FP8_STACKS)
 H100 = Hardware("a Hopper GPU", _OLDER_CUBLAS.has | Has.CUBLAS_SCALES)

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from fxcast.codegen import compat
 from fxcast.codegen.cpu import packed
 from fxcast.codegen.custom_ops import define
+from fxcast.codegen.gpu import rotated
 from fxcast.codegen.products.hardware import Hardware, Has
 from fxcast.codegen.quant.reference import dequantize, padded
 from fxcast.codegen.quant.scheme import BLOCK, Scheme
@@ -52,7 +53,10 @@ def in_int_mm(a: Operand, b: Operand, call: Call) -> Tensor:
     if parts > 1:
         pairs = [[one[:, at * span : (at + 1) * span] for one in pairs[0]] for at in range(parts)]
     sums = [_int32_sums(*map(Tensor.contiguous, pair)).float() for pair in pairs]
-    return sum(sums[1:], sums[0]) * a.scales * b.scales.T
+    # The lesser scale comes first, so that nothing overflows unless the result does.
+    scales, is_less = (a.scales, b.scales.T), a.scales < b.scales.T
+    lesser, greater = torch.where(is_less, *scales), torch.where(is_less, *scales[::-1])
+    return sum(sums[1:], sums[0]) * lesser * greater
 
 
 def _int32_sums(left: Tensor, right: Tensor) -> Tensor:
@@ -162,10 +166,25 @@ _BLOCKWISE, _MX = (
 )
 
 PACK = define(
-    "pack(Tensor matrix, bool transposed, bool is_right, bool by_row, bool hadamard)"
-    " -> (Tensor, Tensor)",
+    "pack(Tensor matrix, bool transposed, Tensor? factors, bool is_right, bool by_row,"
+    " bool hadamard) -> (Tensor, Tensor)",
     lambda matrix, transposed, *how: packed.pack(matrix.t() if transposed else matrix, *how),
     lambda matrix, transposed, *_: packed.empty_operand(matrix.t() if transposed else matrix),
+)
+
+ROTATED_CODES = define(
+    "rotated_codes(Tensor matrix, bool transposed, Tensor? factors, int multiple)"
+    " -> (Tensor, Tensor)",
+    lambda matrix, transposed, *how: rotated.quantize(matrix.t() if transposed else matrix, *how),
+    lambda matrix, transposed, _, multiple: rotated.empty_operand(
+        matrix.t() if transposed else matrix, multiple
+    ),
+)
+
+SURVEY = define(
+    "survey(Tensor weight, bool transposed) -> (Tensor, Tensor)",
+    lambda weight, transposed: packed.survey(weight.t() if transposed else weight),
+    lambda weight, transposed: packed.empty_survey(weight.t() if transposed else weight),
 )
 
 _PACKED = define(

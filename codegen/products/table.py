@@ -46,10 +46,12 @@ class Kernel:
     longest_sum: int = 0
     result_cost: int = 1
     """How often each element of the result passes through memory."""
+    balanced_cost: float = 1
+    """What quantizing a balanced operand costs, as a multiple of `Hardware.element_cost`."""
 
 
 _E4M3_ROWS, _INT8_ROWS = SCHEMES["e4m3"], SCHEMES["int8"]
-_ROTATED = scheme_for("int8", is_forward=True)
+_ROTATED = scheme_for("int8")
 _E4M3 = _E4M3_ROWS, scheme_for("e4m3", "tensor")
 _INT8 = _INT8_ROWS, _ROTATED, scheme_for("int8", "tensor")
 _LINES, _TILES = ([scheme_for("e4m3", "block", is_weight)] for is_weight in (False, True))
@@ -73,7 +75,7 @@ TABLE = [
            packs=True, longest_sum=LONGEST_INT32_SUM),
     # It refuses 16 rows. Its sums are int32, and a kernel must read them again to scale them.
     Kernel("torch._int_mm", Has.INT8 | Has.GPU, _INT8, _INT8, kernels.in_int_mm, (32, 32),
-           result_cost=3),
+           result_cost=3, balanced_cost=1.75),
     Kernel("torch._int_mm", Has.INT8, _INT8, _INT8, kernels.in_int_mm),
     Kernel(_SCALED_MM, Has.FP8, _E4M3, _E4M3, kernels.in_scaled_mm, (16, 16), bias=torch.bfloat16),
     Kernel(_SCALED_MM, Has.CUBLAS_SCALES, _LINES, _LINES, kernels.with_block_scales, (16, BLOCK)),
@@ -139,7 +141,9 @@ def gain(
     """
     rows, depth, columns = sizes
     operands = zip((rows * depth, depth * columns), are_coded, strict=True)
-    elements = sum(size for size, is_coded in operands if not is_coded)
-    elements += rows * columns * kernel_for(hardware, scheme, scheme).result_cost
-    saved = rows * depth * columns - hardware.element_cost * elements - hardware.call_cost
+    kernel, each = kernel_for(hardware, scheme, scheme), hardware.element_cost
+    of_operands = round(each * kernel.balanced_cost) if scheme.is_balanced else each
+    cost = of_operands * sum(size for size, is_coded in operands if not is_coded)
+    cost += each * rows * columns * kernel.result_cost + hardware.call_cost
+    saved = rows * depth * columns - cost
     return 0 if why_slow(hardware, scheme) else saved

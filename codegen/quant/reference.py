@@ -42,6 +42,9 @@ def quantize(
         steps = [[-3, -1]]
     scales = scales_for(_amax(blocks, steps), scheme)
     scaled = _over(blocks, scales, scheme)
+    if scheme.companded:
+        root = (scaled.abs() * scheme.largest**3).sqrt().sqrt()
+        scaled = torch.where(scaled < 0, -root, root)
     if scheme.keeps_signs:
         scaled = torch.where(scaled.abs() < scheme.least, blocks.sign() * scheme.least, scaled)
     codes = cast(scaled) if cast else to_codes(scaled, scheme)
@@ -59,26 +62,33 @@ def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
     return (blocks * scales[..., :, None, :, None]).reshape(codes.shape)
 
 
+def from_codes(codes: Tensor, scheme: Scheme) -> Tensor:
+    """What to multiply by the scales."""
+    wide = codes.float()
+    return wide * wide.abs() * (wide * wide * scheme.largest**-3) if scheme.companded else wide
+
+
 def rounded(matrix: Tensor, scheme: Scheme) -> Tensor:
     """The fp32 values that the codes of a matrix stand for."""
     if scheme.scale is None:
         return matrix.to(scheme.element).float()
-    values = dequantize(*quantize(matrix, scheme))
+    codes, scales = quantize(matrix, scheme)
+    values = dequantize(from_codes(codes, scheme), scales)
     values = hadamard(values) if scheme.hadamard else values
     return values[: matrix.shape[0], : matrix.shape[1]]
 
 
 def hadamard(x: Tensor, dim: int = -1) -> Tensor:
-    """Spreads each value over the four quarters of its run, which halves an outlier.
+    """Spreads each value over every fourth place of its run, which quarters an outlier.
 
     The rotation is its own inverse, so rotating both operands leaves their product as it was.
+    Unlike Sylvester's, this Hadamard matrix does not gather a row's mean in a few places.
     """
-    runs: Tensor = x.unflatten(dim, (-1, 2, 2, HADAMARD_RUN // 4))
-    signs = torch.arange(1, -2, -2, dtype=torch.int32, device=x.device)
-    for pair in (dim - 1, dim - 2):  # as pointwise ops, which fuse with their neighbours
-        sign = signs.view(2, *[1] * (-1 - pair))
-        runs = runs.narrow(pair, 0, 1) + runs.narrow(pair, 1, 1) * sign
-    return (runs * 0.5).reshape(x.shape)
+    runs: Tensor = x.unflatten(dim, (-1, 4, 4, HADAMARD_RUN // 16))
+    for four in (dim - 2, dim - 1):  # as pointwise ops, which fuse with their neighbours
+        a, b, c, d = (runs.narrow(four, at, 1) for at in range(4))
+        runs = ((a + b) + (c + d)) * 0.5 - runs
+    return runs.reshape(x.shape)
 
 
 def padded(x: Tensor, multiples: Sequence[int]) -> Tensor:

@@ -28,6 +28,8 @@ class Scheme:
     scale: Scale | None = Scale.FP32
     hadamard: bool = False
     """Whether each row is rotated first."""
+    companded: bool = False
+    """Whether a code stands for its fourth power. Small values then keep their precision."""
     keeps_signs: bool = False
     """Whether a value that would round to 0 gets the least code instead."""
 
@@ -50,6 +52,11 @@ class Scheme:
     def is_blockwise(self) -> bool:
         """Whether the scale changes along a row, and so cannot be taken out of a product's sum."""
         return self.block[1] is not None
+
+    @property
+    def is_balanced(self) -> bool:
+        """Whether a product evens out its operands first, as balance.py says."""
+        return not self.element.is_floating_point and self.block == (1, None)
 
     @property
     def can_move_scales(self) -> bool:
@@ -95,14 +102,12 @@ SCALINGS: dict[str, tuple[tuple[int | None, int | None], ...]] = {
 """For each value of the option "scaling", the block of any operand, and that of a weight."""
 
 
-def scheme_for(
-    format: str, scaling: str = "row", is_weight: bool = False, is_forward: bool = False
-) -> Scheme:
+def scheme_for(format: str, scaling: str = "row", is_weight: bool = False) -> Scheme:
     """That of an operand of a product. A format with a block of its own keeps it."""
     if format not in ROW_SCHEMES:
         return SCHEMES[format]
-    # A few channels of an activation are far larger than the rest, and int8 has no exponent.
-    hadamard = is_forward and (format, scaling) == ("int8", "row")
+    # A few channels or tokens are far larger than the rest, and int8 has no exponent.
+    hadamard = (format, scaling) == ("int8", "row")
     return replace(SCHEMES[format], block=SCALINGS[scaling][is_weight], hadamard=hadamard)
 
 

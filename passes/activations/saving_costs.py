@@ -7,13 +7,12 @@ from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxcast.passes import compat
-from fxcast.passes.activations.savable import encoded_bytes, why_saved_wide
+from fxcast.passes.activations.savable import Savable
 from fxcast.passes.activations.tolerance import needs
 from fxcast.passes.compat import aten
 from fxcast.passes.context import Context
 from fxcast.passes.graph import nodes
 from fxcast.passes.graph.nodes import value
-from fxcast.passes.graph.roles import from_weights
 
 
 @contextlib.contextmanager
@@ -22,24 +21,25 @@ def with_new_sizes(joint: fx.Graph, context: Context) -> Iterator[None]:
     if not context.options.activations or "saved" in context.options.disable:
         yield
         return
-    need_of, weights = needs(joint, is_joint=True), from_weights(joint)
-    for node in _joins(joint, weights):
+    savable = Savable(joint, context)
+    for node in _joins(joint, savable.weights):
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
-    for node, need in need_of.items():
+    for node, need in needs(joint, is_joint=True).items():
         base = nodes.base_of(node)
         if base.op == "placeholder" or not all(
             isinstance(value(one), Tensor) for one in (node, base)
         ):
             continue
-        if base in weights:
+        if base in savable.weights:
             # A weight's cast stays saved as usual: making it again would cost more than it frees.
             if nodes.is_cast(node) and compat.memory_budget() == 1 and _is_multiplied(node):
                 node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
         elif value(node).itemsize == 1 and value(node).is_signed():
             # The partitioner doubles all that is only stored for backward, as our copies are.
             node.meta["fxcast_saved_bytes"] = 2 * nodes.byte_size(node)
-        elif not why_saved_wide(base, [need], weights, context):
-            node.meta["fxcast_saved_bytes"] = encoded_bytes(node)
+        elif not savable.why_wide(base, [need]):
+            whole = savable.blocks(base).encoded_bytes
+            node.meta["fxcast_saved_bytes"] = whole * nodes.elements(node) // nodes.elements(base)
     with (
         compat.partitioning_by(lambda node: node.meta.get("fxcast_saved_bytes")),
         # So that backward can get a product's codes from the copy that it has anyway.
@@ -64,7 +64,7 @@ def _joins(joint: fx.Graph, weights: set[fx.Node]) -> Iterator[fx.Node]:
             for one in node.all_input_nodes
             if one in stored_from and nodes.elements(one) == size
         }
-        is_its_own = len(sources) != 1 or (nodes.is_boundary(node) and not nodes.is_view(node))
+        is_its_own = len(sources) != 1 or nodes.is_opaque(node)
         stored_from[node] = node if is_its_own else next(iter(sources))
         if node.target is aten.add.Tensor and len(sources) > 1 and compat.memory_budget() == 1:
             yield node

@@ -2,6 +2,7 @@
 
 Multiplying a gradient by a rounded value gives it the same small relative error. On the way there
 the value may pass through ops that magnify no error. Any op that is not listed may magnify it.
+Attention's backward is one of those: it computes the scores again, and takes their exponential.
 """
 
 import operator
@@ -9,8 +10,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fxcast.passes import compat
+from fxcast.passes.activations.cancellation import cancelling, root_of
 from fxcast.passes.compat import aten
 from fxcast.passes.graph import nodes
 from fxcast.passes.graph.nodes import value
@@ -47,11 +50,14 @@ class Need:
 def needs(graph: fx.Graph, is_joint: bool = False) -> dict[fx.Node, Need]:
     """What backward needs of each value. In a joint graph that is an estimate."""
     gradients, found = nodes.gradients(graph), dict[fx.Node, Need]()
+    terms = cancelling(graph, gradients)
     for node in reversed(graph.nodes):
         if node in gradients:
             continue
         users = [one for one in node.users if not (is_joint and _stays_in_forward(one, gradients))]
         each = [_need(node, user, found.get(user)) for user in users]
+        if any(one in terms and one.target not in nodes.SIZE_QUERIES for one in users):
+            each.append(Need("its gradient is a sum that could cancel, as for close vectors"))
         why = next((one.why_exact for one in each if one.why_exact), None)
         found[node] = Need(why, any(one.keeps_signs for one in each))
     return found
@@ -86,6 +92,8 @@ def _need(node: fx.Node, user: fx.Node, after: Need | None) -> Need:
         return Need("it decides a mask, a tie or an index")
     if op is aten.sub and after and all(isinstance(one, fx.Node) for one in user.args):
         return Need("a difference is computed from it again, which could cancel")
+    if op is aten.add and after and _may_cancel(user):
+        return Need("a sum is computed from it again, which could cancel")
     if not _is_smooth(node, user):
         return Need(f"backward's {compat.eager_op_name(user)} would magnify its error")
     if nodes.elements(node) < nodes.elements(user) and torch.Tag.pointwise in getattr(
@@ -95,6 +103,15 @@ def _need(node: fx.Node, user: fx.Node, after: Need | None) -> Need:
     if after and after.keeps_signs:
         return Need("a mask is computed from it again")
     return after or Need()
+
+
+def _may_cancel(addition: fx.Node) -> bool:
+    """A bias cannot, nor can two terms of one formula. A residual's sum is saved itself."""
+    terms = [
+        one for one in addition.all_input_nodes if nodes.is_float(one) and value(one).dim() > 1
+    ]
+    is_saved = addition.meta.get("recompute") is CheckpointPolicy.MUST_SAVE
+    return len(set(map(root_of, terms))) > 1 and not is_saved
 
 
 def _is_smooth(node: fx.Node, user: fx.Node) -> bool:

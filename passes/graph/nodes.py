@@ -203,6 +203,12 @@ def is_boundary(node: fx.Node) -> bool:
     return compat.is_library_call(node.target) or bool(compat.functional_collective(node.target))
 
 
+def is_opaque(node: fx.Node) -> bool:
+    """Whether `node` is an input, a product or a library's call, and not a step on its operands."""
+    is_8_bit_product = compat.packet_of(node) in (compat.INT_MM.overloadpacket, *compat.SCALED_MMS)
+    return is_8_bit_product or (is_boundary(node) and not is_view(node))
+
+
 def is_rounded(node: fx.Node) -> bool:
     """Whether `node` is sure to hold no more precision than its dtype, even in a fused kernel."""
     base = base_of(node)

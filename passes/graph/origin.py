@@ -41,10 +41,12 @@ class Origin(NamedTuple):
     """What the option "precision" says of its module."""
     is_head: bool = False
     """Whether it is the product by the vocabulary head."""
+    is_router: bool = False
+    """Whether it is another product whose result decides a top-k or an arg-max."""
     codes: str = ""
     """The 8-bit format that its products should run in."""
     parameters: frozenset[int] = frozenset()
-    """If so, the positions of the parameters among the graph's inputs."""
+    """The positions of the parameters among the graph's inputs."""
 
 
 def origin_of(node: fx.Node) -> Origin:

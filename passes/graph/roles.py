@@ -1,5 +1,6 @@
-"""Which values are weights, and which product is the vocabulary head."""
+"""Which values are weights, and which products are the vocabulary head or a router."""
 
+import operator
 from collections.abc import Callable, Collection
 
 from torch import Tensor, fx, nn
@@ -9,11 +10,18 @@ from fxcast.passes.compat import aten
 from fxcast.passes.graph import nodes
 from fxcast.passes.graph.nodes import example, operand, value
 from fxcast.passes.graph.origin import call_name, mark, origin_of
-from fxcast.passes.graph.subgraphs import calls_in, graphs_in
+from fxcast.passes.graph.subgraphs import calls_in, graphs_in, subgraphs
 
 _PRODUCT_CALLS = ("linear", "matmul", "einsum", "mm", "addmm", "bmm", "baddbmm", "tensordot")
 
+_LAYERS = (*_PRODUCT_CALLS, "conv1d", "conv2d", "conv3d", "scaled_dot_product_attention")
+_RANKINGS = ("topk", "argmax", "argmin", "sort", "argsort", "kthvalue")
+_EXTREMES = ("max", "min", "amax", "amin")
+_COMPARISONS = ("eq", "ne", "ge", "le", "gt", "lt")
+
 _SMALLEST_VOCABULARY = 10_000
+
+ROUTER = "its result decides a top-k or an arg-max, where 8 bits would choose otherwise"
 
 
 def is_parameter(node: fx.Node) -> bool:
@@ -31,13 +39,17 @@ def is_weight(node: fx.Node, product: fx.Node) -> bool:
     return compat.input_position(node) in origin_of(product).parameters
 
 
+def is_weight_input(node: fx.Node) -> bool:
+    return any(is_weight(node, user) for user in node.users)
+
+
 def from_weights(graph: fx.Graph) -> set[fx.Node]:
-    """What an ATen graph computes from parameters, buffers and constants alone."""
+    """What an ATen graph computes from parameters and constants alone."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
         # The inputs of a nested region have no known origin.
         is_data = node.op == "placeholder" and compat.input_position(node) is not None
-        is_data = is_data and isinstance(value(node), Tensor) and not compat.is_parameter(node)
+        is_data = is_data and isinstance(value(node), Tensor) and not is_weight_input(node)
         if not is_data and found.issuperset(node.all_input_nodes):
             found.add(node)
     return found
@@ -67,25 +79,68 @@ def is_product(call: fx.Node) -> bool:
     return call_name(call) in _PRODUCT_CALLS
 
 
-def mark_heads(graph: fx.Graph, models_with: Callable[[Tensor], Collection[nn.Module]]) -> None:
+def mark_parameters(graph: fx.Graph, copies: Collection[fx.Node] = ()) -> None:
+    """In a Dynamo graph, for `is_weight`. `copies` are further inputs that hold weights."""
+    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    parameters = frozenset(at for at, node in inputs if is_parameter(node) or node in copies)
+    for call in calls_in(graph):
+        mark(call, origin_of(call)._replace(parameters=parameters))
+
+
+def mark_roles(graph: fx.Graph, models_with: Callable[[Tensor], Collection[nn.Module]]) -> None:
     """In a Dynamo graph, which may be any part of the models that hold its parameters."""
+    mark_parameters(graph)
     # A subgraph's inputs have the same fake tensors.
     real = {id(example(one)): compat.real_input(one) for one in graph.find_nodes(op="placeholder")}
     lookups = (call for call in calls_in(graph) if call_name(call) == "embedding")
     tables = [real.get(id(example(one))) for call in lookups for one in call.all_input_nodes]
+    ranked = _ranked(graph)
     for part in graphs_in(graph):
         applied = applied_weights(part).items()
         products = {call: real.get(id(example(one))) for call, one in applied if is_product(call)}
         feeding, heads, seen = set[fx.Node](), set[int](), set(map(id, products.values()))
         for node in reversed(part.nodes):
-            if (weight := products.get(node)) is not None and node not in feeding:
-                if is_head(weight, _outputs(node, weight), models_with(weight), tables, seen):
-                    heads.add(id(weight))
+            weight = None if node in feeding else products.get(node)
+            if weight is not None and is_head(
+                weight, _outputs(node, weight), models_with(weight), tables, seen
+            ):
+                heads.add(id(weight))
             if node in products or node in feeding:
                 feeding.update(node.all_input_nodes)
         for call, weight in products.items():
-            if id(weight) in heads or is_named_head(origin_of(call).module):
-                mark(call, origin_of(call)._replace(is_head=True))
+            origin = origin_of(call)
+            if id(weight) in heads or is_named_head(origin.module):
+                mark(call, origin._replace(is_head=True))
+            elif call in ranked or origin.module.rpartition(".")[2] == "router":
+                mark(call, origin._replace(is_router=True))
+
+
+def _ranked(graph: fx.Graph, is_result_ranked: bool = False) -> set[fx.Node]:
+    """The values that a choice is computed from, back to the nearest products."""
+    found = {graph.output_node()} if is_result_ranked else set()
+    inner = {holder: module.graph for holder, module in subgraphs(graph)}
+    for node in reversed(graph.nodes):
+        is_passed_on = node in found and call_name(node) not in _LAYERS
+        for body in filter(None, map(inner.get, node.all_input_nodes)):
+            found |= _ranked(body, node in found)
+            is_passed_on = not found.isdisjoint(body.find_nodes(op="placeholder"))
+        if is_passed_on or _ranks(node):
+            found.update(node.all_input_nodes)
+    return found
+
+
+def _ranks(call: fx.Node) -> bool:
+    """A maximum whose place is not used, as in pooling, changes smoothly."""
+    if call.op not in ("call_function", "call_method") or call_name(call) not in _EXTREMES:
+        return call.op.startswith("call_") and call_name(call) in _RANKINGS
+    items = {
+        user: user.args[1] for user in call.users if user.target in (operator.getitem, getattr)
+    }
+    if isinstance(example(call), tuple) and any(
+        one.users for one in items if items[one] in (1, -1, "indices")
+    ):
+        return True
+    return any(call_name(user) in _COMPARISONS for one in (call, *items) for user in one.users)
 
 
 def _outputs(product: fx.Node, weight: Tensor) -> int:

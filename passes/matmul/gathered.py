@@ -78,7 +78,9 @@ def _objection(
     calls: list[Any] = [one.args for one in quantizers]
     if any(one.target is pack for one in quantizers) or any(one[2].block[0] != 1 for one in calls):
         return "its product packs it for our CPU kernels, or has scales that span its rows"
-    if others or any(is_transposed or absorbed for _, is_transposed, *_, absorbed in calls):
+    if any(one[2].is_balanced for one in calls):
+        return "its int8 codes depend on the weight that it meets, which may differ between ranks"
+    if others or any(is_transposed or factors for _, is_transposed, *_, factors in calls):
         return "something else reads it too, such as a gradient that sums across its rows"
     length = (0, *value(moved[0]).shape)[-1]
     if not (isinstance(length, int) and all(_keeps_rows(one, length) for one in moved)):

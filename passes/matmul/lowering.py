@@ -4,7 +4,8 @@
 traces them, so that Inductor fuses their ops with the neighbours.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxcast.codegen.products.hardware import Hardware, Has
-from fxcast.codegen.products.kernels import PACK, Call, Operand
+from fxcast.codegen.products.kernels import PACK, ROTATED_CODES, Call, Operand
 from fxcast.codegen.products.table import Kernel, why_emulated
 from fxcast.codegen.quant import reference
 from fxcast.codegen.quant.scheme import Scheme
@@ -37,28 +38,40 @@ def quantize(
     scheme: Scheme,
     multiples: tuple[int, int],
     on: Hardware,
-    absorbed: Operand | None = None,
+    factors: Tensor | None = None,
 ) -> Operand:
     """It works on a matrix as that lies, so that both of its orientations share what they can.
 
-    Each column is first multiplied by the scale of one row of `absorbed`.
+    Each column is first multiplied by its factor.
     """
+    rows = stored.shape[-1 if is_transposed else -2]
+    if scheme.hadamard and stored.is_cuda and Has.INT8 in on.has:
+        codes, scales = ROTATED_CODES(stored, is_transposed, factors, multiples[0])
+        return Operand(codes, scales, scheme, rows)
     wide, dim = stored.float(), -2 if is_transposed else -1
-    if absorbed:
-        wide = reference.padded(wide, multiples[:: -1 if is_transposed else 1])
-        wide = wide * (absorbed.scales if is_transposed else absorbed.scales.mT)
+    if factors is not None:
+        wide = wide * factors.unsqueeze(-3 - dim)
     # A plain cast to fp8 goes to the pass `fuse`, and so to our own kernel where that is needed.
     is_fused = Has.FP8 in on.has and scheme.element.is_floating_point
     cast = (lambda x: TO_CODES(x, Has.SAFE_FP8_CAST in on.has)) if is_fused else None
     codes, scales = reference.quantize(wide, scheme, dim, multiples, cast)
     if is_transposed:
         codes, scales = codes.mT, scales.mT
-    return Operand(codes, scales, scheme, stored.shape[-3 - dim])
+    return Operand(codes, scales, scheme, rows)
 
 
-def pack(stored: Tensor, is_transposed: bool, scheme: Scheme, is_right: bool) -> Operand:
-    codes, scales = PACK(stored, is_transposed, is_right, scheme.block[0] == 1, scheme.hadamard)
+def pack(
+    stored: Tensor, is_transposed: bool, scheme: Scheme, is_right: bool, factors: Tensor | None
+) -> Operand:
+    how = is_right, scheme.block[0] == 1, scheme.hadamard
+    codes, scales = PACK(stored, is_transposed, factors, *how)
     return Operand(codes, scales, scheme, scales.shape[0])
+
+
+def scales_of(operand: Operand) -> Tensor:
+    """Those of its rows, as factors."""
+    scales = operand.scales.squeeze(-1)
+    return _without_padding(scales, -1, operand.rows)
 
 
 def across(absorbed: Operand, rows: int) -> Operand:
@@ -77,13 +90,16 @@ def product(a: Operand, b: Operand, kernel: Kernel, call: Call) -> Tensor:
     elif bias is not None and kernel.packs:
         asked = asked._replace(dtype=torch.float32)
     result = kernel.run(a, b, asked._replace(why_emulated=why_emulated(call.hardware, a.scheme)))
-    for dim, size in ((-2, a.rows), (-1, b.rows)):
-        if not statically_known_true(result.shape[dim] == size):
-            result = aten.slice.Tensor(result, dim, 0, size)
+    result = _without_padding(_without_padding(result, -2, a.rows), -1, b.rows)
     if bias is not None:
         result = (result if result.dtype == call.dtype else result.float()) + bias
     rounded: Tensor = result if result.dtype == call.dtype else ops.ROUND(result, call.dtype)
     return rounded.contiguous()
+
+
+def _without_padding(x: Tensor, dim: int, size: int) -> Tensor:
+    is_whole = statically_known_true(x.shape[dim] == size)
+    return x if is_whole else aten.slice.Tensor(x, dim, 0, size)
 
 
 def _adds_bias(kernel: Kernel, bias: Tensor, b: Operand, dtype: torch.dtype) -> bool:
@@ -92,7 +108,7 @@ def _adds_bias(kernel: Kernel, bias: Tensor, b: Operand, dtype: torch.dtype) -> 
     return is_a_row and (kernel.packs or bias.dtype == dtype == kernel.bias)
 
 
-def emit(before: fx.Node, function: Callable[..., Operand], *args: Any) -> fx.Node:
+def emit(before: fx.Node, function: Callable[..., Any], *args: Any) -> fx.Node:
     return nodes.insert_call(before, function, args, {})
 
 
@@ -108,18 +124,24 @@ def emit_product(
 
 def lower(graph: fx.Graph) -> None:
     build, results = Builder(graph.output_node()), dict[fx.Node, Any]()
+    firsts: dict[object, fx.Node] = {}
     for node in list(graph.nodes):
-        if node.target not in (quantize, pack, across, Operand, product):
+        if node.target not in (quantize, pack, scales_of, across, Operand, product):
             continue
-        build.place, first = node, node.prev
+        key = node.target, repr(node.args), node.meta.get("ac_graph_id")
+        if node.target is not product and firsts.setdefault(key, node) is not node:
+            node.replace_all_uses_with(firsts[key])
+            graph.erase_node(node)
+            continue
+        build.place = node
         args = fx.map_arg(node.args, lambda one: results.get(one, one))
-        result = results[node] = build.traced(node.target, *args)
+        if node.target in (quantize, pack):
+            with quantizing(build, operand(node)):
+                result = results[node] = build.traced(node.target, *args)
+        else:
+            result = results[node] = build.traced(node.target, *args)
         if node.target is product:
             node.replace_all_uses_with(build.node_of(result))
-        elif node.target in (quantize, pack):
-            while (first := first.next) is not node:
-                read = max(map(nodes.elements, first.all_input_nodes[:1]), default=0)
-                first.meta["fxcast_quantizes"] = read >= nodes.elements(operand(node))
         if node.target is quantize and _saves_codes(node):
             # These are a quarter of the bytes that backward would read.
             as_they_lie, _ = as_stored(build.node_of(result.codes))
@@ -135,6 +157,16 @@ def _saves_codes(node: fx.Node) -> bool:
     is_master = nodes.dtype_of(stored) == torch.float32 and is_weight(stored, node)
     is_forward = not nodes.is_backward(node) and "recompute" not in node.meta
     return bool(on.is_gpu and scheme.is_transposable and is_master and is_forward)
+
+
+@contextlib.contextmanager
+def quantizing(build: Builder, source: fx.Node) -> Iterator[None]:
+    """Marks the nodes that are built meanwhile, for `is_quantizing`."""
+    node = build.place.prev
+    yield
+    while (node := node.next) is not build.place:
+        read = max(map(nodes.elements, node.all_input_nodes[:1]), default=0)
+        node.meta["fxcast_quantizes"] = read >= nodes.elements(source)
 
 
 def is_quantizing(user: fx.Node, node: fx.Node) -> bool:

@@ -36,6 +36,7 @@ from fxcast.passes.graph.nodes import dtype_of, operand, value
 from fxcast.passes.graph.origin import origin_of
 from fxcast.passes.graph.roles import is_weight
 from fxcast.passes.matmul import lowering
+from fxcast.passes.matmul.balancing import Balancer
 from fxcast.passes.matmul.gathered import gather_codes
 from fxcast.passes.matmul.lowering import as_stored, emit, source_of
 from fxcast.passes.runtime import ops
@@ -87,8 +88,13 @@ class Recipe:
     right: Scheme
     hardware: Hardware
     kernel: Kernel
-    reused: int | None
-    """The side of a gradient's product that takes the forward's codes, though summed across."""
+    saved_side: int | None
+    """In a gradient's product, that of the operand which comes from the forward."""
+
+    @property
+    def reused(self) -> int | None:
+        """The side that takes the forward's codes, though it is summed across them."""
+        return self.saved_side if self.left.can_move_scales else None
 
 
 def scaled(graph: fx.Graph, context: Context) -> list[Decision]:
@@ -97,6 +103,7 @@ def scaled(graph: fx.Graph, context: Context) -> list[Decision]:
     coded: set[tuple[int, fx.Node]] = set()  # the sources, each with its side of the product
     gradients = nodes.gradients(graph)
     saved_sides = {node: _saved_side(node, gradients) for node in _marked_products(graph)}
+    balancer = Balancer(graph, build, [one for one in saved_sides if _is_balanced(one, context)])
     for node, saved_side in saved_sides.items():
         product = Product.of(node)
         recipe = _recipe(product, context, saved_side)
@@ -113,7 +120,7 @@ def scaled(graph: fx.Graph, context: Context) -> list[Decision]:
         what, why = f"{role} in {recipe.left.name}", _reason(product, recipe)
         decisions.append(decide(node, Verdict.REWRITTEN, what, why, recipe.left, recipe.right))
         coded.update(enumerate(sources))
-        _rewrite(build, product, recipe, *sources)
+        _rewrite(build, balancer, product, recipe, *sources)
     if decisions:
         _drop_unread(graph)
         decisions += gather_codes(graph, context)
@@ -137,17 +144,21 @@ def _saved_side(node: fx.Node, gradients: set[fx.Node]) -> int | None:
     return are_gradients.index(False) if sum(are_gradients) == 1 else None
 
 
+def _is_balanced(node: fx.Node, context: Context) -> bool:
+    """Whether `node` is a product of the forward whose factors come from its weight."""
+    scheme = scheme_for(origin_of(node).codes, context.options.scaling)
+    return scheme.is_balanced and not (nodes.is_backward(node) or Product.of(node).is_stacked)
+
+
 def _recipe(product: Product, context: Context, saved_side: int | None) -> Recipe:
-    format, is_forward = origin_of(product.node).codes, not nodes.is_backward(product.node)
-    named = functools.partial(scheme_for, format, context.options.scaling, is_forward=is_forward)
+    named = functools.partial(scheme_for, origin_of(product.node).codes, context.options.scaling)
     left, right = (named(is_weight(one, product.node)) for one in (product.left, product.right))
     if left == right:  # no kernel has square blocks on both sides
         left = named()
     hardware = context.machine.hardware_of(value(product.node))
     takes = Right.STACK if product.is_stacked else Right.MATRIX
     kernel = table.kernel_for(hardware, left, right, takes, *product.sizes[:2])
-    reused = saved_side if left.can_move_scales and product.ends is None else None
-    return Recipe(left, right, hardware, kernel, reused)
+    return Recipe(left, right, hardware, kernel, saved_side if product.ends is None else None)
 
 
 def _objection(
@@ -197,7 +208,12 @@ def _reason(product: Product, recipe: Recipe) -> str:
 
 
 def _rewrite(
-    build: Builder, product: Product, recipe: Recipe, left: fx.Node, right: fx.Node
+    build: Builder,
+    balancer: Balancer,
+    product: Product,
+    recipe: Recipe,
+    left: fx.Node,
+    right: fx.Node,
 ) -> None:
     node = product.node
     is_folded = value(right).dim() == 3 and not product.is_stacked
@@ -210,7 +226,7 @@ def _rewrite(
     dtype = dtype_of(node) if is_plain and not widenings else torch.float32
     tensors: Any = bias if is_plain else None, product.ends
     call = Call(recipe.hardware, dtype, not nodes.is_backward(node), *tensors)
-    a, b = _operands(build, [left, build.transposed(right)], recipe)
+    a, b = _operands(build, balancer, [left, build.transposed(right)], recipe)
     shape = [*value(left).shape[:-1], value(right).shape[-1]]
     result = lowering.emit_product(node, a, b, recipe.kernel, call, shape)
     if is_folded:
@@ -229,20 +245,29 @@ def _rewrite(
         cast.replace_all_uses_with(views[operand(cast)])
 
 
-def _operands(build: Builder, sources: list[fx.Node], recipe: Recipe) -> list[fx.Node]:
-    def quantized(side: int, source: fx.Node, absorbed: fx.Node | None = None) -> fx.Node:
-        how = *as_stored(source), (recipe.left, recipe.right)[side]
-        if recipe.kernel.packs:
-            return emit(build.place, lowering.pack, *how, side == 1)
-        layout = recipe.kernel.multiples, recipe.hardware
-        return emit(build.place, lowering.quantize, *how, *layout, absorbed)
+def _operands(
+    build: Builder, balancer: Balancer, sources: list[fx.Node], recipe: Recipe
+) -> list[fx.Node]:
+    packs, side = recipe.kernel.packs, recipe.saved_side
 
-    if (side := recipe.reused) is None:
-        return [quantized(*pair) for pair in enumerate(sources)]
+    def quantized(side: int, source: fx.Node, factors: fx.Node | None = None) -> fx.Node:
+        how = *as_stored(source), (recipe.left, recipe.right)[side]
+        if packs:
+            return emit(build.place, lowering.pack, *how, side == 1, factors)
+        layout = recipe.kernel.multiples, recipe.hardware
+        return emit(build.place, lowering.quantize, *how, *layout, factors)
+
+    if recipe.left.is_balanced and not nodes.is_backward(build.place):
+        return list(map(quantized, (0, 1), sources, balancer.of_forward(packs)))
+    if recipe.left.is_balanced and side is not None:
+        factors = balancer.of_gradient(build.transposed(sources[side]), side, packs)
+        return list(map(quantized, (0, 1), sources, factors))
+    if side is None or recipe.reused is None:
+        return list(map(quantized, (0, 1), sources))
     # The forward's scales lie along this sum, so the gradient takes them on: g @ (s * q) is
     # (g * s.T) @ q. That spares a weight or an activation two more reads, for its columns.
     saved = quantized(side, build.transposed(sources[side]))
-    gradient = quantized(1 - side, sources[1 - side], saved)
+    gradient = quantized(1 - side, sources[1 - side], emit(build.place, lowering.scales_of, saved))
     across = emit(build.place, lowering.across, saved, build.shape(sources[side])[-2])
     return [gradient, across] if side else [across, gradient]
 

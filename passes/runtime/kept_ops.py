@@ -17,10 +17,10 @@ from fxcast.passes import compat
 
 
 def _product(
-    rows: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, *how: Any
+    rows: Tensor, weight: Tensor, scales: Any, factors: Any, bias: Any, *how: Any
 ) -> Tensor:
     multiply = _chosen(rows.is_cpu, rows.shape, rows.dtype, weight.dtype, *how)
-    return multiply(rows.contiguous(), weight, scales, bias)  # type: ignore[no-any-return]
+    return multiply(rows.contiguous(), weight, scales, factors, bias)  # type: ignore[no-any-return]
 
 
 def kept_scheme(stored: torch.dtype, hadamard: bool) -> Scheme:
@@ -46,10 +46,12 @@ def _chosen(
 
 
 KEPT_PRODUCT = define(
-    "kept_product(Tensor rows, Tensor weight, Tensor? scales, Tensor? bias, int columns,"
-    " bool hadamard, int? quantizes_from) -> Tensor",
+    "kept_product(Tensor rows, Tensor weight, Tensor? scales, Tensor? factors, Tensor? bias,"
+    " int columns, bool hadamard, int? quantizes_from) -> Tensor",
     _product,
-    lambda rows, weight, scales, bias, columns, *_: rows.new_empty((*rows.shape[:-1], columns)),
+    lambda rows, weight, scales, factors, bias, columns, *_: rows.new_empty(
+        (*rows.shape[:-1], columns)
+    ),
     torch.Tag.needs_contiguous_strides,
 )
 """It asks the table in each call. From `quantizes_from` rows on, the rows go to 8 bits too."""

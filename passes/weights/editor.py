@@ -11,6 +11,7 @@ from fxcast.passes import compat
 from fxcast.passes.decision import Decision, decide
 from fxcast.passes.graph.nodes import example
 from fxcast.passes.graph.origin import mark, origin_of
+from fxcast.passes.graph.roles import mark_parameters
 from fxcast.passes.verdicts import Verdict
 from fxcast.passes.weights.forms import Form, Matrix
 from fxcast.passes.weights.sources import Weight, Weights
@@ -102,6 +103,7 @@ class Editor:
         for node in reversed(weights.found):
             if not node.users and node.op != "placeholder" and not weights.objection(node):
                 self.graph.erase_node(node)
+        mark_parameters(self.graph, {one for each in self._inputs.values() for one in each})
         assert self.graph.owning_module is not None
         self.graph.owning_module.recompile()
         return self._decisions

@@ -12,6 +12,7 @@ from torch import Tensor
 from fxcast.codegen.cpu import kept as cpu_kept
 from fxcast.codegen.formats import dtype_name
 from fxcast.codegen.gpu.kept import MULTIPLES
+from fxcast.codegen.quant.balance import factors_for
 from fxcast.codegen.quant.reference import quantize
 from fxcast.codegen.quant.scheme import Scheme
 from fxcast.passes import compat
@@ -34,7 +35,8 @@ class PlainCopy:
 class Matrix:
     """Weights side by side, with a row for each output. The parts are each one's matrix and bias.
 
-    It makes the weight, its scales if it has 8 bits, and the bias if there is any.
+    It makes the weight, its scales if it has 8 bits, the factors for the rows if it is balanced,
+    and the bias if there is any.
     """
 
     dtype: torch.dtype
@@ -48,8 +50,10 @@ class Matrix:
         joined = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
         if self.scheme:
             multiples = (1, 1) if self.is_packed else MULTIPLES
-            weight, scales = quantize(joined, self.scheme, multiples=multiples)
-            weight, rest = weight.contiguous(), [scales.squeeze(1)]
+            factors = [factors_for(joined, self.scheme)] if self.scheme.is_balanced else []
+            balanced = joined / factors[0] if factors else joined
+            weight, scales = quantize(balanced, self.scheme, multiples=multiples)
+            weight, rest = weight.contiguous(), [scales.squeeze(1), *factors]
         else:
             weight, rest = joined.to(self.dtype, copy=True).contiguous(), []
         if self.is_packed:

@@ -33,14 +33,17 @@ def kept_codes(graph: fx.Graph, context: Context) -> list[Decision]:
         if not hardware.is_gpu:
             continue
         args: Any = node.args
-        build, (rows, *weight, hadamard, least) = Builder(node), args
+        build, (rows, codes, scales, factors, *rest, hadamard, least) = Builder(node), args
         count = value(rows).numel() // value(rows).shape[-1]
         is_many = least is not None and guard_or_false(count >= max(least, 1))
-        if is_many:
+        if is_many or factors:
             rows = source_of(build, rows, is_stored=False)
+        if is_many:
+            weight = codes, scales, factors, *rest
             nodes.replace(node, build.inlined(_quantizing, rows, *weight, hadamard, hardware))
         else:
-            node.args = build.inlined(_rotated, rows) if hadamard else rows, *weight, False, None
+            rows = build.inlined(_prepared, rows, factors, hadamard) if factors else rows
+            node.args = rows, codes, scales, None, *rest, False, None
         what = "product in 8 bits" if is_many else "weight decoded in the product"
         decisions.append(decide(node, Verdict.REWRITTEN, what, "its weight is kept in 8 bits"))
     return decisions
@@ -50,16 +53,20 @@ def _quantizing(
     x: Tensor,
     codes: Tensor,
     scales: Tensor,
+    factors: Tensor | None,
     bias: Tensor,
     columns: int,
     hadamard: bool,
     on: Hardware,
 ) -> Tensor:
     scheme = kept_scheme(codes.dtype, hadamard)
-    a = quantize(x.reshape(-1, x.shape[-1]), False, scheme, MULTIPLES, on)
+    a = quantize(x.reshape(-1, x.shape[-1]), False, scheme, MULTIPLES, on, factors)
     b, call = Operand(codes, scales[:, None], scheme, columns), Call(on, x.dtype, True, bias=bias)
     return product(a, b, kernel_for(on, scheme, scheme), call).view(*x.shape[:-1], columns)
 
 
-def _rotated(x: Tensor) -> Tensor:
-    return reference.hadamard(reference.padded(x.float(), [reference.HADAMARD_RUN])).to(x.dtype)
+def _prepared(x: Tensor, factors: Tensor, hadamard: bool) -> Tensor:
+    rows = x * factors
+    if hadamard:
+        rows = reference.hadamard(reference.padded(rows, [reference.HADAMARD_RUN]))
+    return rows.to(x.dtype)

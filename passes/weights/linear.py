@@ -13,6 +13,7 @@ from fxcast.codegen.quant.scheme import ROW_SCHEMES, Scheme, scheme_for
 from fxcast.passes.context import Context
 from fxcast.passes.graph.nodes import example
 from fxcast.passes.graph.origin import origin_of
+from fxcast.passes.graph.roles import ROUTER
 from fxcast.passes.runtime.kept_ops import KEPT_PRODUCT
 from fxcast.passes.weights.editor import Editor
 from fxcast.passes.weights.forms import Matrix
@@ -73,6 +74,8 @@ def choose_form(linear: Linear, context: Context) -> Choice:
     scheme, least, note = None, None, ""
     if name in ROW_SCHEMES and origin.is_head and not origin.format:
         note = "; it is the vocabulary head, where 8 bits cost much"
+    elif name in ROW_SCHEMES and origin.is_router:
+        note = f"; {ROUTER}"
     elif name in ROW_SCHEMES and why_no_kernels:
         note = f"; it stays in 16 bits, since {why_no_kernels}"
     elif name in ROW_SCHEMES:
@@ -85,7 +88,7 @@ def choose_form(linear: Linear, context: Context) -> Choice:
             least = (
                 hardware.fewest_rows if options.matmul_min_size is None else options.matmul_min_size
             )
-            scheme = scheme_for(name, is_forward=True)
+            scheme = scheme_for(name)
             note = f"; from {least} rows on, they are {name} too"
     has_vectors = context.machine.instruction_set != "portable" and not why_no_kernels
     gains = bool(scheme) or (result.dtype == torch.bfloat16 and has_vectors)
@@ -117,13 +120,14 @@ def keep_matrix(editor: Editor, group: list[Linear], choice: Choice) -> None:
     parts = tuple(part for one in group for part in (one.matrix, one.bias))
     weight, *rest = editor.request(first.call, form, parts, choice.why + beside)
     scales = rest.pop(0) if form.scheme else None
+    factors = rest.pop(0) if form.scheme and form.scheme.is_balanced else None
     bias, columns = rest[0] if rest else None, sum(one.shape[0] for one in group)
     rows = editor.cast(first.call, first.rows, form.dtype)
     if is_plain:
         result = editor.add(first.call, F.linear, rows, weight, bias)
     else:
         how = columns, bool(form.scheme and form.scheme.hadamard), choice.quantizes_from
-        result = editor.add(first.call, KEPT_PRODUCT, rows, weight, scales, bias, *how)
+        result = editor.add(first.call, KEPT_PRODUCT, rows, weight, scales, factors, bias, *how)
     start = 0
     for one in group:
         own = result

@@ -82,8 +82,10 @@ def products():
 def int8_products():
     for rows, depth, mixes in itertools.product((1, 33, 100), (1, 65, 700), (False, True)):
         x = tensor(rows * depth, torch.bfloat16, 1)
-        a, a_scales = packed.pack(x.view(rows, depth), False, True, mixes)
-        b, b_scales = packed.pack(x.view(depth, rows).T, True, False, mixes)
+        factors = tensor(depth, torch.float32, 1)
+        packed.survey(x.view(rows, depth)), packed.survey(x.view(depth, rows).T)
+        a, a_scales = packed.pack(x.view(rows, depth), factors, False, True, mixes)
+        b, b_scales = packed.pack(x.view(depth, rows).T, factors, True, False, mixes)
         packed.multiply(a, b, a_scales, b_scales, tensor(rows, torch.float32, 1), torch.bfloat16)
 
 
@@ -94,7 +96,8 @@ def kept_products():
         scales, bias = None, tensor(size, torch.float32, 1)
         if codes:
             weight, scales = quantize(weight, kept_scheme(codes, bool(least)))
-        KEPT_PRODUCT(x, kept.lay_out(weight), scales, bias, size, bool(least), least)
+        factors = tensor(size, torch.float32, 1) if codes == torch.int8 else None
+        KEPT_PRODUCT(x, kept.lay_out(weight), scales, factors, bias, size, bool(least), least)
 
 
 def overrun():

@@ -42,10 +42,12 @@ def any_cpu(request, monkeypatch):
 
 
 def product(x, w, bias=None, name=None, hadamard=False, quantizes_from=None):
-    scales = None
+    scales, factors = None, recipes.factors(w) if name == "int8" else None
     if name:
-        w, scales = quantize(w, scheme_for(name, is_forward=hadamard))
-    return kept_ops.KEPT_PRODUCT(x, kept.lay_out(w), scales, bias, len(w), hadamard, quantizes_from)
+        scheme = scheme_for(name) if hadamard else ROW_SCHEMES[name]
+        w, scales = quantize(w if factors is None else w / factors, scheme)
+    how = len(w), hadamard, quantizes_from
+    return kept_ops.KEPT_PRODUCT(x, kept.lay_out(w), scales, factors, bias, *how)
 
 
 @pytest.mark.usefixtures("any_cpu")
@@ -54,7 +56,8 @@ def test_each_kind_of_weight_at_any_size():
     for (rows, depth, columns), (name, hadamard, least) in itertools.product(SIZES, kinds):
         x, w = torch.randn(rows, depth).to(BF16), torch.randn(columns, depth).to(BF16)
         bias = torch.randn(columns) if rows % 2 else None
-        a, b = (recipes.mixed(one) if hadamard and rows else one.double() for one in (x, w))
+        pair = recipes.balanced(x, w, name)
+        a, b = (recipes.rotated(one) if hadamard and rows else one.double() for one in pair)
         b = recipes.rounded(b, name, "row") if name else b
         a = recipes.rounded(a, name, "row") if least and rows >= least else a
         want = F.linear(a, b, None if bias is None else bias.double()).to(BF16)
@@ -64,7 +67,7 @@ def test_each_kind_of_weight_at_any_size():
 @pytest.mark.parametrize("name", ROW_SCHEMES)
 def test_fp16_rows_keep_their_bits(name):
     x, w = torch.randn(2, 3, 200).to(FP16), torch.randn(40, 200)
-    want = F.linear(x.double(), recipes.rounded(w, name, "row")).to(FP16)
+    want = recipes.by_kept_weight(x, w, name).to(FP16)
     assert_same(product(x, w, name=name), want, A_FEW_ROUNDINGS / 4)
 
 
@@ -73,7 +76,7 @@ def test_fp16_rows_keep_their_bits(name):
 def test_every_e4m3_code_is_decoded(rows):
     codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)[:, None]
     x, finite = torch.ones(rows, 1, dtype=BF16), codes[:, 0].float().isfinite()
-    y = kept_ops.KEPT_PRODUCT(x, kept.lay_out(codes), torch.ones(256), None, 256, False, None)
+    y = kept_ops.KEPT_PRODUCT(x, kept.lay_out(codes), torch.ones(256), None, None, 256, False, None)
     assert torch.equal(y[0, finite], codes[finite.nonzero()[:, 0]].to(BF16)[:, 0])
 
 
@@ -86,3 +89,10 @@ def test_what_is_not_finite_stays_so_and_zeros_give_zeros(name, special):
     for y in (product(x, other, name=name), product(other, x, name=name).T):
         assert not (y[33].isfinite() if special else y[33]).any()
         assert y[:33].isfinite().all()
+
+
+@pytest.mark.usefixtures("any_cpu")
+@pytest.mark.parametrize("name", ROW_SCHEMES)
+def test_a_result_overflows_only_if_its_value_does(name):
+    x, w = (torch.randn(5, 256) * 3e37).to(BF16), torch.randn(40, 256) * 1e-6
+    assert_same(product(x, w, name=name), F.linear(x.float(), w).to(BF16), 0.04)

@@ -1,5 +1,7 @@
 """The one quantizer, against each recipe in plain torch and against the kernels."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing._internal.common_quantized import to_mxfp
@@ -8,6 +10,7 @@ import fxcast
 from fxcast.codegen.quant.reference import dequantize, quantize, rounded
 from fxcast.codegen.quant.scheme import SCHEMES, WIRES, scheme_for
 from tests import recipes
+from tests.eager import relative_error
 
 
 def bits(tensor):
@@ -50,9 +53,10 @@ def test_the_wires_kernels_have_its_bits(name):
 @pytest.mark.parametrize("recipe", recipes.RECIPES, ids=str)
 def test_each_recipe_in_both_orientations(recipe):
     x, scheme = torch.randn(130, 200), scheme_for(*recipe, is_weight=True)
-    torch.testing.assert_close(
-        rounded(x, scheme), recipes.rounded(x, *recipe, is_weight=True).float()
-    )
+    x = x.bfloat16().float()  # sums of these are exact, in any order
+    turn = recipes.rotated if scheme.hadamard else torch.clone
+    want = turn(recipes.rounded(turn(x), *recipe, is_weight=True))[:, :200]
+    torch.testing.assert_close(rounded(x, scheme), want.float())
     across = quantize(x.T, scheme, dim=-2)
     assert [bits(one.T) for one in across] == list(map(bits, quantize(x, scheme)))
 
@@ -60,7 +64,14 @@ def test_each_recipe_in_both_orientations(recipe):
 def test_rounded_values_are_rotated_back():
     x = torch.randn(8, 100)
     x[:, 7] = 100
-    plain, rotated = (
-        (rounded(x, scheme_for("int8", is_forward=flag)) - x).norm() for flag in (False, True)
-    )
-    assert 0.4 < rotated / plain < 0.6
+    schemes = SCHEMES["int8"], scheme_for("int8")
+    plain, rotated = ((rounded(x, one) - x).norm() for one in schemes)
+    assert 0.2 < rotated / plain < 0.35
+
+
+@pytest.mark.parametrize(("ratio", "error"), [(1, 0.012), (100, 0.03), (1000, 0.055)])
+def test_companded_codes_keep_small_values_beside_a_large_one(ratio, error):
+    x = torch.randn(500, 128)
+    x[:, 0] = ratio
+    got = rounded(x, replace(SCHEMES["int8"], companded=True))
+    assert relative_error(got[:, 1:], x[:, 1:]) < error

@@ -29,10 +29,10 @@ def test_the_manual_shows_the_table(name):
 
 @pytest.mark.parametrize("device", [hardware.PLAIN_CPU, hardware.AMX_CPU, hardware.OTHER_GPU])
 def test_any_device_can_read_any_kept_codes(device):
-    for dtype, name, is_forward, rows in itertools.product(
+    for dtype, name, is_rotated, rows in itertools.product(
         (BF16, FP16), ROW_SCHEMES, (False, True), (1, 9)
     ):
-        schemes = Scheme.plain(dtype), scheme_for(name, is_forward=is_forward)
+        schemes = Scheme.plain(dtype), scheme_for(name) if is_rotated else ROW_SCHEMES[name]
         assert kernel_for(device, *schemes, Right.KEPT, rows, 1 << 20) is not EMULATION
 
 

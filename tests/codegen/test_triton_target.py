@@ -377,13 +377,15 @@ def test_a_weight_is_decoded_in_its_product(name, sizes):
     count, depth, columns = sizes
     x, weight = torch.randn(count, depth).to(FP16), torch.randn(columns, depth)
     bias = torch.randn(columns).to(FP16)
-    kept = Matrix(FP16, ROW_SCHEMES[name], is_packed=False).make([weight, bias])
-    result = x.new_empty(count, columns)
-    programs, arguments = gpu_kept.arguments(x, *kept, result)
+    codes, scales, *factors, wide_bias = Matrix(FP16, ROW_SCHEMES[name], is_packed=False).make(
+        [weight, bias]
+    )
+    rows, result = (x * factors[0]).to(FP16) if factors else x, x.new_empty(count, columns)
+    programs, arguments = gpu_kept.arguments(rows, codes, scales, wide_bias, result)
     gpu_elementwise.load_module(gpu_kept.source(ROW_SCHEMES[name].element, ())).kernel[(programs,)](
         **arguments
     )
-    want = x.double() @ recipes.rounded(weight, name, "row").T + bias
+    want = recipes.by_kept_weight(x, weight, name) + bias
     assert_same(result, want.to(FP16), 2**-12)
 
 

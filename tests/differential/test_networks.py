@@ -56,11 +56,20 @@ def network(draw, device):
         )
         steps.append((source, draw.choice(BEFORE), draw.choice(AFTER)))
 
+    inputs = [
+        (source, before is BEFORE[0] or at) for at, (source, before, _) in enumerate(steps, 2)
+    ]
+    siblings = [
+        [other for other, theirs in enumerate(inputs) if theirs == own and other != at]
+        for at, own in enumerate(inputs)
+    ]
+
     def run(products, x, *weights, given=None):
         values = []
-        for (source, before, after), product, weight in zip(steps, products, weights, strict=True):
+        for at, (source, before, after) in enumerate(steps):
             read = (given or values)[source - 1].detach() if source else x
-            values.append(after(product(before(read), weight)))
+            named = {"siblings": [weights[one] for one in siblings[at]]} if given else {}
+            values.append(after(products[at](before(read), weights[at], **named)))
         return values
 
     products = [draw.choice(PRODUCTS) for _ in steps]

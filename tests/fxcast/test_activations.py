@@ -41,7 +41,7 @@ def test_one_graph_serves_every_size(name, error, device):
             assert_same(got, want, error)
     assert len(report.graphs) == 1
     saved = {one["module"]: one for one in report.to_dict()["saved"] if one["what"].endswith(name)}
-    assert (saved["1"]["bytes_before"], saved["1"]["bytes_after"]) == (84_000, 329 * 132)
+    assert (saved["1"]["bytes_before"], saved["1"]["bytes_after"]) == (84_000, 210 * (200 + 8))
     assert "Saved for backward: " in str(report)
 
 

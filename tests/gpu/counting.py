@@ -46,6 +46,10 @@ class Counts:
             self.saved_bytes += moved * is_saved
         elif name.startswith("fxcast.run"):
             self.launches, self.bytes = self.launches + 1, self.bytes + moved
+        elif name == "fxcast.rotated_codes":
+            again = operands[0].stride(0 if node.args[1] else 1) != 1
+            self.launches += 1 + again
+            self.bytes += moved + again * operands[0].numel() * operands[0].itemsize
         elif name.endswith(("mm", "_product")):
             left = operands[1 if "add" in name else 0]
             self.products[left.dtype] += tensors[0].numel() * left.shape[-1]

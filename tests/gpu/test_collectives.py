@@ -57,11 +57,11 @@ def _from_wire_to_product():
 
     x, weight = torch.randn(2, 16, 256).cuda(), nn.Parameter(torch.randn(64, 256).cuda())
     compiled = fxcast_compile(
-        layer, fullgraph=True, matmul="int8", matmul_min_size=0, same_graphs=True
+        layer, fullgraph=True, matmul="e4m3", matmul_min_size=0, same_graphs=True
     )
     with fxcast.explaining() as report, amp(device="cuda"), torch.no_grad():
         got = compiled(x[dist.get_rank()], weight)
-    assert_same(got, recipes.linear(x.flatten(0, 1), weight, recipe=("int8", "row")), 2**-8)
+    assert_same(got, recipes.linear(x.flatten(0, 1), weight, recipe=("e4m3", "row")), 2**-8)
     return [one.what for one in report.decisions() if "gathered" in one.what]
 
 

@@ -37,9 +37,9 @@ def test_kept_weights_serve_any_number_of_rows(gpu, weights, matmul):
             return layer(x)
         if matmul and len(x) >= 128:
             return recipes.linear(x, *layer.parameters(), recipe=(matmul, "row"))
-        x, weight = x.to(BF16), layer.weight
+        x, weight = recipes.balanced(x.to(BF16), layer.weight, weights)
         if matmul == "int8":
-            x, weight = recipes.mixed(x).to(BF16), recipes.mixed(weight)
+            x, weight = recipes.rotated(x).to(BF16), recipes.rotated(weight)
         return (x.double() @ recipes.rounded(weight, weights, "row").T + layer.bias).to(BF16)
 
     for count in (1, 130, 17, 300):

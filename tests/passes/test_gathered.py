@@ -38,7 +38,7 @@ def gathers(graph):
         ({"wire": "e4m3"}, 1),
         pytest.param({"cpu": H100}, 1, marks=NEEDS_ROW_SCALES),
         ({"scaling": "block"}, 2),
-        ({"matmul": "int8", "cpu": UNPACKED}, 1),
+        ({"matmul": "int8", "scaling": "block"}, 2),
         ({"then": lambda x, w: (F.linear(x, w), F.linear(x.view(2, 16, 256), w * 2))}, 1),
     ],
 )
@@ -56,7 +56,8 @@ def test_any_number_of_rows(group):
     ("settings", "why"),
     [
         ({"then": lambda x, w: (F.linear(x, w), x.sum())}, "something else reads it"),
-        ({"matmul": "int8", "cpu": UNPACKED, "trains": True}, "a gradient that sums across"),
+        ({"matmul": "int8", "cpu": UNPACKED}, "depend on the weight"),
+        ({"matmul": "int8", "scaling": "block", "trains": True}, "a gradient that sums across"),
         ({"scaling": "tensor"}, "scales that span its rows"),
         ({"then": lambda x, w: F.linear(x.view(-1, 128), w[:, :128])}, "not whole"),
         ({"same_graphs": False}, "a peer's graph may read it in another way"),

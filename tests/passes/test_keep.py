@@ -52,13 +52,14 @@ def test_golden():
 %4: int8[1, 2048] = input
 %5: fp32[8] = input
 %6: fp32[8] = input
-%7: bf16[4, 8] = to(%0, bf16)
-%8: bf16[4, 8] = kept_product(%7, %4, %5, %6, 8, False, None)
-%9: bf16[4, 6] = narrow(%8, -1, 0, 6)
-%10: bf16[4, 6] = clone(%9, memory_format=torch.contiguous_format)
-%11: bf16[4, 2] = narrow(%8, -1, 6, 2)
-%12: bf16[4, 2] = clone(%11, memory_format=torch.contiguous_format)
-return [%10, %12]
+%7: fp32[8] = input
+%8: bf16[4, 8] = to(%0, bf16)
+%9: bf16[4, 8] = kept_product(%8, %4, %5, %6, %7, 8, False, None)
+%10: bf16[4, 6] = narrow(%9, -1, 0, 6)
+%11: bf16[4, 6] = clone(%10, memory_format=torch.contiguous_format)
+%12: bf16[4, 2] = narrow(%9, -1, 6, 2)
+%13: bf16[4, 2] = clone(%12, memory_format=torch.contiguous_format)
+return [%11, %13]
 # weight kept in int8: packed for our kernels; 2 weights side by side""",
     )
 
@@ -95,7 +96,7 @@ def test_8_bit_weights_equal_their_reference(name, stored):
     region = functools.partial(amp, enabled=stored != BF16)
     got, _, decisions = run(F.linear, x, w, weights=name, region=region)
     assert whats(decisions) == [f"weight kept in {name}"]
-    want = F.linear(x.double(), recipes.rounded(w, name, "row")).to(BF16)
+    want = recipes.by_kept_weight(x, w, name).to(BF16)
     assert_same(got, want, SUMS_IN_ANOTHER_ORDER)
 
 
@@ -105,7 +106,8 @@ def test_with_matmul_only_many_rows_are_quantized(weights):
     settings = {"weights": weights, "matmul": "int8", "cpu": AMX_CPU}
     many, few = (run(F.linear, rows, w, **settings)[0] for rows in (x, x[:3]))
     assert_same(many, recipes.linear(x, w, recipe=("int8", "row")).detach(), SUMS_IN_ANOTHER_ORDER)
-    want = recipes.mixed(x[:3]) @ recipes.rounded(recipes.mixed(w), "int8", "row").T
+    rows, matrix = map(recipes.rotated, recipes.balanced(x[:3], w))
+    want = rows @ recipes.rounded(matrix, "int8", "row").T
     assert_same(few, want.to(BF16), SUMS_IN_ANOTHER_ORDER)
 
 

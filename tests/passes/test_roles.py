@@ -133,3 +133,39 @@ def _heads_of_the_parts():
 def test_ddps_parts_of_a_graph_have_one_head():
     ((head,),) = run_ranks(1, _heads_of_the_parts)
     assert head.endswith("3")
+
+
+CHOICES = {
+    "topk": lambda scores: scores.float().softmax(-1).topk(2).values,
+    "codebook": lambda scores: torch.argmin(1 - 2 * scores, -1),
+    "max": lambda scores: (scores + 1).max(-1)[1],
+    "named indices": lambda scores: scores.min(-1).indices,
+    "equal to the maximum": lambda scores: scores == scores.amax(-1, keepdim=True),
+    "sorted in a checkpoint": lambda scores: checkpoint(
+        lambda x: x.sort().values, scores, use_reentrant=False
+    ),
+}
+SMOOTH = {
+    "pooling": lambda scores: scores.max(0).values,
+    "another product between": lambda scores: (scores @ scores.T).argmax(-1),
+}
+
+
+@pytest.mark.parametrize(
+    "options", [{"matmul": "int8"}, {"weights": "e4m3"}, {"precision": (("*", "int8"),)}], ids=str
+)
+@pytest.mark.parametrize("name", [*CHOICES, *SMOOTH])
+@pytest.mark.quick(name=["topk"])
+@pytest.mark.quick(options=[{"matmul": "int8"}])
+def test_a_product_that_decides_a_choice_stays_in_16_bits(name, options):
+    class Router(nn.Sequential):
+        def forward(self, x):
+            return (CHOICES | SMOOTH)[name](super().forward(x))
+
+    model, record = Router(nn.Linear(16, 24), nn.ReLU(), nn.Linear(24, 8)), GraphRecord()
+    backend = interpreting(record, **options, matmul_min_size=0, cpu=UNPACKED)
+    with amp(), torch.no_grad():
+        torch.compile(model, backend=backend, fullgraph=True)(torch.randn(4, 16))
+    decisions = [one for stage in record.stages for one in stage.decisions]
+    assert [one.module for one in decisions if one.schemes] == ["0"] + ["2"] * (name in SMOOTH)
+    assert any("decides a top-k" in one.why for one in decisions) == (name in CHOICES)

@@ -32,9 +32,14 @@ def whats(decisions):
 
 
 def restored(x, name):
-    """`x` as backward gets it, if it lies in memory row by row."""
-    blocks = F.pad(x.flatten(), (0, -x.numel() % 128)).view(-1, 128)
-    return recipes.rounded(blocks, name, "row").flatten()[: x.numel()].view_as(x).to(x.dtype)
+    """The matrix `x` as backward gets it, in blocks of 128 that stay within a row."""
+    blocks = F.pad(x, (0, -x.shape[1] % 128)).view(-1, 128)
+    if name == "int8":
+        amax = blocks.double().abs().amax(1, keepdim=True)
+        values = ((127 * (blocks.abs() / amax) ** 0.25).round() / 127) ** 4 * amax * blocks.sign()
+    else:
+        values = recipes.rounded(blocks, name, "row")
+    return values.view(len(x), -1)[:, : x.shape[1]].to(x.dtype)
 
 
 def square_of_a_product(x, w):
@@ -53,20 +58,23 @@ forward:
 %3: fp32[128, 128] = pow(%2, 2)
 %4: fp32[128, 128] = pow(%2, 1.0)
 %5: fp32[128, 128] = mul(%4, 2.0)
-%6: fp32[16384] = view(%5, [-1])
-%7: fp32[128, 128] = view(%6, [-1, 128])
-%8: fp32[128, 128] = abs(%7)
-%9: fp32[128, 1] = amax(%8, [-1], True)
-%10: fp32[128, 1] = mul(%9, 0.002232142857142857)
-%11: fp32[128, 1] = add(%10, 1.1754943508222875e-38)
-%12: fp32[128, 1] = reciprocal(%11)
-%13: fp32[128, 128] = mul(%7, %12)
-%14: fp32[128, 128] = clamp_min(%13, -448.0)
-%15: fp32[128, 128] = clamp_max(%14, 448.0)
-%16: e4m3[128, 128] = cast(%15, e4m3)
-%17: fp32[2, 128] = permute(%0, [1, 0])
-%18: fp32[128, 2] = permute(%1, [1, 0])
-return [%3, %11, %16, %17, %18]
+%6: fp32[128, 128, 1] = view(%5, [128, 128, 1])
+%7: fp32[128, 1, 128] = permute(%6, [0, 2, 1])
+%8: fp32[128, 128] = view(%7, [128, 128])
+%9: fp32[128, 128] = view(%8, [-1, 128])
+%10: fp32[128, 128] = abs(%9)
+%11: fp32[128, 1] = amax(%10, [-1], True)
+%12: fp32[128, 1] = mul(%11, 0.002232142857142857)
+%13: fp32[128, 1] = add(%12, 1.1754943508222875e-38)
+%14: fp32[128, 1] = reciprocal(%13)
+%15: fp32[128, 128] = mul(%9, %14)
+%16: fp32[128, 128] = clamp_min(%15, -448.0)
+%17: fp32[128, 128] = clamp_max(%16, 448.0)
+%18: e4m3[128, 128] = cast(%17, e4m3)
+%19: e4m3[128, 128] = view(%18, [128, -1])
+%20: fp32[2, 128] = permute(%0, [1, 0])
+%21: fp32[128, 2] = permute(%1, [1, 0])
+return [%3, %13, %19, %20, %21]
 backward:
 %0: fp32[128, 1] = input
 %1: e4m3[128, 128] = input
@@ -74,24 +82,28 @@ backward:
 %3: fp32[128, 2] = input
 %4: fp32[128, 128] = input
 %5: fp32[128, 128] = expand(%0, [-1, 128])
-%6: e4m3[16384] = view(%1, [-1])
-%7: e4m3[128, 128] = view(%6, [128, 128])
-%8: fp32[128, 128] = clone(%5, memory_format=torch.contiguous_format)
-%9: fp32[16384] = view(%8, [16384])
-%10: fp32[128, 128] = view(%9, [128, 128])
-%11: fp32[128, 128] = cast(%7, fp32)
-%12: fp32[128, 128] = mul(%11, %10)
-%13: fp32[128, 128] = mul(%4, %12)
-%14: fp32[2, 128] = mm(%2, %13)
-%15: fp32[128, 2] = mm(%13, %3)
-return [%15, %14]
+%6: fp32[128, 128] = view(%5, [128, 128])
+%7: e4m3[128, 1, 128] = view(%1, [128, 1, 128])
+%8: e4m3[128, 128, 1] = permute(%7, [0, 2, 1])
+%9: e4m3[128, 128] = view(%8, [128, 128])
+%10: fp32[128, 1, 128] = view(%6, [128, 1, 128])
+%11: fp32[128, 128, 1] = permute(%10, [0, 2, 1])
+%12: fp32[128, 128] = view(%11, [128, 128])
+%13: fp32[128, 128] = cast(%9, fp32)
+%14: fp32[128, 128] = mul(%13, %12)
+%15: fp32[128, 128] = mul(%4, %14)
+%16: fp32[2, 128] = mm(%2, %15)
+%17: fp32[128, 2] = mm(%15, %3)
+return [%17, %16]
 # saved in e4m3: it was fp32""",
     )
 
 
 @pytest.mark.parametrize("name", ["e4m3", "int8"])
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("sizes", [(128, 256), (131, 127)], ids=str)
+@pytest.mark.parametrize("sizes", [(128, 256), (131, 127), (128, 131)], ids=str)
+@pytest.mark.quick(dynamic=[False], name=["int8"])
+@pytest.mark.quick(sizes=[(128, 131)])
 def test_backward_reads_blocks_of_128_and_the_forward_is_unchanged(name, dynamic, sizes):
     x, w = leaves((sizes[0], 8), (8, sizes[1]))
 
@@ -177,6 +189,73 @@ def test_what_backward_cannot_take_rounded_is_left(name):
     assert_same(got, run(function, inputs, None)[0])
 
 
+CAUSAL = torch.ones(128, 128, dtype=torch.bool).triu(1)
+HARD = {
+    "added mask": lambda y, z, mask: torch.sigmoid(y + mask) * z,
+    "filled mask": lambda y, z, mask: F.gelu(y.masked_fill(CAUSAL, -1e9)) * z,
+    "mask from booleans": lambda y, z, mask: F.silu(y + CAUSAL * -1e9) * z,
+    "scaled mask": lambda y, z, mask: torch.sigmoid((y + mask.clamp_min(-1e9)) * z.abs().add(1)),
+    "cosine": lambda y, z, mask: F.cosine_similarity(y, z),
+    "cosine by hand": lambda y, z, mask: (
+        (y * z).sum(-1) * (y.square().sum(-1) * z.square().sum(-1)).rsqrt()
+    ),
+    "expanded distance": lambda y, z, mask: (y * y).sum(-1) - 2 * (y * z).sum(-1),
+    "sum of opposites": lambda y, z, mask: checkpoint(
+        lambda a, b: (a + b).square(), y, -z, use_reentrant=False
+    ),
+    "loud head": lambda y, z, mask: (
+        F.silu(y) * (z * (loud := 1 + 99 * (torch.arange(128) < 32))) / loud
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_gradients_move_by_a_few_percent_on_hard_data(name):
+    def function(x, w, close, mask):
+        return HARD[name](x @ w, x @ close, mask)
+
+    x, w = leaves((128, 8), (8, 128))
+    inputs = x, w, (w + 0.02 * torch.randn_like(w)).detach(), torch.where(CAUSAL, -torch.inf, 0)
+    got, _ = run(function, inputs, "int8", lambda: amp(enabled=False))
+    assert_same(got, outputs_and_gradients(function, inputs), 0.04)
+
+
+PRODUCERS = {
+    "rows": lambda x, w: (x @ w.T).view(-1, 12, 8),
+    "columns": lambda x, w: w @ x.T,
+    "channels first": lambda x, w: F.conv1d(x.T[None], w[..., None]),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCERS)
+def test_a_block_spans_no_two_tokens(name):
+    def function(x, w):
+        return F.silu(PRODUCERS[name](x, w)) * 2
+
+    x = torch.randn(200, 8).index_fill(0, torch.arange(0, 200, 3), torch.nan).requires_grad_()
+    inputs = [x, nn.Parameter(torch.randn(96, 8) / 3, requires_grad=False)]
+    got, decisions = run(function, inputs, "int8")
+    assert "saved in int8" in whats(decisions)
+    assert_same(got, outputs_and_gradients(function, inputs, amp), 0.02)
+
+
+def test_attention_with_dropout_keeps_its_operands():
+    def attend(x, *weights):
+        q, k, v = ((x @ one).view(1, 128, 2, 64).transpose(1, 2) for one in weights)
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=1e-9) * 2
+
+    inputs = leaves((128, 8), *[(8, 128)] * 3)
+    got, decisions = run(attend, inputs)
+    assert "saved in e4m3" not in whats(decisions)
+    assert_same(got, run(attend, inputs, None)[0])
+
+
+def test_a_weights_cast_is_left():
+    layers = nn.Sequential(nn.Linear(128, 256), nn.Linear(256, 128))
+    _, decisions = run(layers, leaves((4, 128)))
+    assert whats(decisions) == ["saved in bf16"] * 2
+
+
 def test_attention_keeps_its_operands():
     def attend(x, *weights):
         q, k, v = ((x @ one / 3).view(1, 128, 2, 64).transpose(1, 2) for one in weights)
@@ -249,7 +328,7 @@ def test_one_8_bit_copy_serves_a_product_and_another_reader(name, cpu):
 
 def test_a_plan_keeps_a_modules_tensors_wide():
     _, decisions = run(mlp(), [torch.randn(512, 128)], precision=(("[12]", "bf16"),))
-    assert {one.module: one.why for one in decisions}["1"] == "'precision' says bf16"
+    assert ("1", "'precision' says bf16") in [(one.module, one.why) for one in decisions]
     assert "saved in e4m3" in whats(decisions)
 
 

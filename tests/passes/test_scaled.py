@@ -81,11 +81,14 @@ def test_golden():
 %25: int8[8, 6] = permute(%24, [1, 0])
 %26: int32[4, 6] = _int_mm(%13, %25)
 %27: fp32[4, 6] = cast(%26, fp32)
-%28: fp32[4, 6] = mul(%27, %7)
-%29: fp32[1, 1] = permute(%18, [1, 0])
-%30: fp32[4, 6] = mul(%28, %29)
-%31: bf16[4, 6] = round_to(%30, bf16)
-return [%31]
+%28: fp32[1, 1] = permute(%18, [1, 0])
+%29: bool[1, 1] = lt(%7, %28)
+%30: fp32[1, 1] = where(%29, %7, %28)
+%31: fp32[1, 1] = where(%29, %28, %7)
+%32: fp32[4, 6] = mul(%27, %30)
+%33: fp32[4, 6] = mul(%32, %31)
+%34: bf16[4, 6] = round_to(%33, bf16)
+return [%34]
 # product in int8: 4 x 8 x 6, int8, one scale; in torch._int_mm""",
     )
 
@@ -252,7 +255,7 @@ def test_an_input_is_quantized_once_for_all_its_readers():
     with amp(), torch.no_grad():
         inputs = torch.randn(2, 4, 8), *(weight(6, 8) for _ in range(4))
         traced = Traced(qkv, *inputs, matmul="int8", matmul_min_size=0, cpu=UNPACKED)
-    assert traced.stage("scaled").graph.count("= amax(") == 2 + 4
+    assert traced.stage("scaled").graph.count(", int8)") == 2 + 4
 
 
 @pytest.mark.parametrize(
@@ -287,13 +290,45 @@ def test_backward_takes_no_amax_of_what_the_forward_has_in_e4m3():
 
 
 @pytest.mark.parametrize("cpu", [UNPACKED, AMX_CPU], ids=["ATen", "packed"])
-def test_an_outlier_channel_costs_int8_half_as_much_as_without_hadamard(cpu):
+def test_an_outlier_channel_costs_int8_a_quarter_as_much_as_without_hadamard(cpu):
     x, w = torch.randn(64, 256).to(BF16), weight(96, 256).requires_grad_(False)
-    x[:, 7], w[:, 7] = 200, 0
+    x[:, 7], w[:, 7] = 200, w[:, 7].sign()
     (y,), _ = run(F.linear, [x, w], matmul="int8", cpu=cpu)
     unmixed = F.linear(*(recipes.rounded(one, "int8", "row") for one in (x, w)))
     exact = F.linear(x.double(), w.double())
-    assert relative_error(y, exact) < 0.6 * relative_error(unmixed, exact)
+    assert relative_error(y, exact) < 0.35 * relative_error(unmixed, exact)
+
+
+def hard_layer(kind):
+    """Rows, a weight, and which rows count."""
+    x, w, counts = torch.randn(512, 256), weight(96, 256), torch.ones(512, 1)
+    with torch.no_grad():
+        if kind == "padding":
+            x[::3], counts[::3] = 1e30, 0
+        elif kind == "huge token":
+            x[5] *= 100
+        elif kind == "huge gradient":
+            counts[5] = 100
+        else:
+            factor = {"loud channel": 100, "quiet channel": 0.001}[kind]
+            x[:, [7, 100]] *= factor
+            w[:, [7, 100]] /= factor
+    return [x.requires_grad_(), w], counts
+
+
+@pytest.mark.parametrize("cpu", [UNPACKED, AMX_CPU], ids=["ATen", "packed"])
+@pytest.mark.parametrize(
+    "kind", ["padding", "huge token", "huge gradient", "loud channel", "quiet channel"]
+)
+@pytest.mark.quick(cpu=[AMX_CPU])
+def test_int8_costs_under_2_percent_on_hard_data(kind, cpu):
+    inputs, counts = hard_layer(kind)
+
+    def layer(x, w):
+        return F.linear(x, w) * counts
+
+    got, _ = run(layer, inputs, matmul="int8", cpu=cpu)
+    assert_same(got, outputs_and_gradients(layer, inputs, amp), 0.02)
 
 
 def test_the_cost_model_leaves_a_small_product_and_guards_a_dynamic_one():

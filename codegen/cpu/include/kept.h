@@ -4,8 +4,6 @@
 // while the one before is multiplied, and the rows stay in the cache.
 #pragma once
 
-#include <stdlib.h>
-
 #include "packed_product.h"
 
 namespace fxcast {
@@ -14,7 +12,7 @@ struct KeptProduct {
   int64_t max_threads, rows, depth, columns;
   const void* left;
   const int8_t* right;
-  const float *scales, *bias;  // Each may be null.
+  const float *scales, *factors, *bias;  // Each may be null.
   void* result;
 };
 
@@ -58,21 +56,17 @@ struct Decoding : Codes {
   static FXCAST_INLINE void add(F32& sum, F32 left, F32 right) { sum += left * right; }
 };
 
-struct Scratch {
-  int8_t* const bytes;
-
-  explicit Scratch(int64_t size) : bytes(static_cast<int8_t*>(aligned_alloc(64, count_of(size, 64) * 64))) {
-    if (!bytes) abort();
-  }
-  ~Scratch() { free(bytes); }
-};
-
 // The rows, as an engine reads them.
 struct Rows {
   const int8_t* first;
   const float* scales;
   int64_t steps, panel_bytes, row_bytes, step_bytes;
+  float scale = 1;  // Of all rows, if they have none of their own.
 };
+
+// Rows that multiply codes are divided by this first, so that a sum overflows only if its result does.
+template <class Codes>
+constexpr float kHeadroom = Codes::kParts == 4 ? 0x1p16f : 1;
 
 struct AsStored {
   FXCAST_INLINE const int8_t* operator()(const int8_t* panel, int64_t) { return panel; }
@@ -135,7 +129,7 @@ void multiply_rows(const KeptProduct& k, const Rows& rows, int64_t panel_bytes) 
         join_digits(sums, count, joined);
         scale_and_store<Result>(p, joined, row * kRows, count, column * kPanel);
       } else {
-        scale_and_store<Result>(p, sums, row * kRows, count, column * kPanel);
+        scale_and_store<Result>(p, sums, row * kRows, count, column * kPanel, rows.scale);
       }
     }
   };
@@ -152,19 +146,19 @@ void multiply_pairs(const KeptProduct& k) {
   parallel_for(count_of(k.rows, 16) * 16, k.depth, k.max_threads, [&](int64_t begin, int64_t end) {
     for (int64_t r = begin; r < end; ++r) {
       const auto* const source = static_cast<const bf16::Element*>(k.left) + r * k.depth;
-      int8_t* target = left.bytes + r / kPanel * bytes + r % kPanel * kStep;
-      for (int64_t at = 0; at < steps * kPerStep; at += kPerStep, target += kStepBytes) {
-        const int64_t count = r < k.rows ? k.depth - at : 0;
-        if (count >= kPerStep) {
-          __builtin_memcpy(target, source + at, kStep);
-        } else {
-          __builtin_memset(target, 0, kStep);
-          if (count > 0) __builtin_memcpy(target, source + at, count * sizeof *source);
+      int8_t* const target = left.bytes + r / kPanel * bytes + r % kPanel * kStep;
+      for_each_step<bf16, false>(source, k.factors, r < k.rows ? k.depth : 0, steps / 2, [&](int64_t run, auto& x) FXCAST_LAMBDA {
+#pragma GCC unroll 8
+        for (int at = 0; at < kStep; at += kLanes) {
+          // Each factor is a power of two, so the products are still bf16.
+          const Floats two = Floats{x[2 * at / kLanes], x[2 * at / kLanes + 1]} * (1 / kHeadroom<Codes>);
+          int8_t* const step = target + (2 * run + at / kPerStep) * kStepBytes;
+          write(step + at % kPerStep * sizeof *source, bf16::encode<bf16>(two));
         }
-      }
+      });
     }
   });
-  const Rows rows{left.bytes, nullptr, steps, bytes, kStep, kStepBytes};
+  const Rows rows{left.bytes, nullptr, steps, bytes, kStep, kStepBytes, kHeadroom<Codes>};
   if constexpr (Codes::kParts == 2) {
     multiply_rows<Engine, bf16>(k, rows, bytes);
   } else {
@@ -183,12 +177,13 @@ void multiply_floats(const KeptProduct& k) {
   parallel_for(padded, k.depth, k.max_threads, [&](int64_t begin, int64_t end) {
     for (int64_t r = begin; r < end; ++r) {
       const auto* const source = static_cast<const typename Stored::Element*>(k.left) + r * k.depth;
-      for_each_step<Stored, kHadamard>(source, r < k.rows ? k.depth : 0, runs, [&](int64_t run, auto& x) {
+      for_each_step<Stored, kHadamard>(source, k.factors, r < k.rows ? k.depth : 0, runs, [&](int64_t run, auto& x) {
+        for (F32& one : x) one *= 1 / kHeadroom<Codes>;
         __builtin_memcpy(left.bytes + r * row_bytes + run * sizeof x, x, sizeof x);
       });
     }
   });
-  const Rows rows{left.bytes, nullptr, steps, kPanel * row_bytes, row_bytes, kStep * Codes::kParts};
+  const Rows rows{left.bytes, nullptr, steps, kPanel * row_bytes, row_bytes, kStep * Codes::kParts, kHeadroom<Codes>};
   multiply_rows<Vectors<Decoding<Codes>>, Stored>(k, rows, steps * kStepBytes);
 }
 
@@ -200,16 +195,19 @@ void multiply_digits(const KeptProduct& k) {
   const Scratch digits(count_of(2 * k.rows, kPanel) * bytes), scratch(k.rows * sizeof(float));
   auto* const scales = reinterpret_cast<float*>(scratch.bytes);
   parallel_for(k.rows, k.depth, k.max_threads, [&](int64_t begin, int64_t end) {
+    const Scratch memory(steps * sizeof(Step));
+    auto* const held = reinterpret_cast<Step*>(memory.bytes);
     for (int64_t r = begin; r < end; ++r) {
       const auto* const source = static_cast<const typename Stored::Element*>(k.left) + r * k.depth;
-      const float factor = 1 / (scales[r] = scale_of_row<Stored, kHadamard>(source, k.depth));
+      const float factor = 1 / (scales[r] = prepare_row<Stored, kHadamard>(source, k.factors, k.depth, held));
       int8_t* const first = digits.bytes + 2 * r / kPanel * bytes + 2 * r % kPanel * kStep;
-      for_each_step<Stored, kHadamard>(source, k.depth, steps, [&](int64_t step, auto& x) FXCAST_LAMBDA {
+      for (int64_t step = 0; step < steps; ++step) {
+        Step& x = held[step];
         write_codes(first + step * kStepBytes, x, factor);
 #pragma GCC unroll 16
         for (int at = 0; at < kStepRegisters; ++at) x[at] = x[at] * factor - nearest(x[at] * factor);
         write_codes(first + step * kStepBytes + kStep, x, kDigitBase);
-      });
+      }
     }
   });
   const Rows rows{digits.bytes, scales, steps, bytes, kStep, kStepBytes};
@@ -222,7 +220,7 @@ void multiply_quantized(const KeptProduct& k) {
   const int64_t steps = count_of(k.depth, kStep), bytes = steps * kStepBytes;
   const Scratch codes(count_of(k.rows, kPanel) * bytes), scratch(k.rows * sizeof(float));
   auto* const scales = reinterpret_cast<float*>(scratch.bytes);
-  pack<Stored, true, false>({k.max_threads, k.rows, k.depth, false, true, k.left, scales, codes.bytes});
+  pack<Stored, true, false>({k.max_threads, k.rows, k.depth, false, true, k.left, k.factors, scales, codes.bytes});
   multiply_rows<Engine, Stored>(k, {codes.bytes, scales, steps, bytes, kStep, kStepBytes}, bytes);
 }
 

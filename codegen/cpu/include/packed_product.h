@@ -19,9 +19,13 @@ FXCAST_INLINE Floats load_sums(const int32_t* sums) {
           __builtin_convertvector(read<I32>(sums + kLanes / 2), F32)};
 }
 
+// The lesser scale comes first, so that nothing overflows unless the result does. A NaN in either
+// scale comes through one of the two.
+FXCAST_INLINE F32 scaled(F32 sums, F32 a, F32 b) { return sums * lesser(a, b) * greater(b, a); }
+
 template <class Result, class Sum>
 FXCAST_INLINE void scale_and_store(const PackedProduct& p, const Sum (&sums)[kPanel][kPanel],
-                                   int64_t row, int64_t rows, int64_t column) {
+                                   int64_t row, int64_t rows, int64_t column, float otherwise = 1) {
   const int64_t columns = p.columns;
   const float* const left_scales = p.left_scales;
   auto* const result = static_cast<typename Result::Element*>(p.result) + row * columns + column;
@@ -30,8 +34,10 @@ FXCAST_INLINE void scale_and_store(const PackedProduct& p, const Sum (&sums)[kPa
         p.right_scales ? load<fp32>(p.right_scales + column + c, lanes) : constant(0x3f800000);
     const Floats bias = p.bias ? load<fp32>(p.bias + column + c, lanes) : Floats{};
     for (int64_t r = 0; r < rows; ++r) {
-      const Floats sum = load_sums(&sums[r][c]) * (left_scales ? left_scales[row + r] : 1);
-      const auto code = Result::template encode<fp32>(sum * right_scales + bias);
+      const Floats sum = load_sums(&sums[r][c]);
+      const F32 left = (left_scales ? left_scales[row + r] : otherwise) - F32{};
+      const Floats values{scaled(sum.low, left, right_scales.low), scaled(sum.high, left, right_scales.high)};
+      const auto code = Result::template encode<fp32>(values + bias);
       auto* const target = result + r * columns + c;
       if (lanes < kLanes) {
         store_code<Result>(target, lanes, code);

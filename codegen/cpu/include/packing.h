@@ -5,6 +5,8 @@
 // of four bytes, as the instructions want. Rows and codes beyond the matrix are zeros.
 #pragma once
 
+#include <stdlib.h>
+
 #include "conversions.h"
 #include "tiles.h"
 
@@ -16,9 +18,24 @@ FXCAST_INLINE int64_t count_of(int64_t size, int64_t unit) { return (size + unit
 
 FXCAST_INLINE int lanes_of(int64_t left) { return greater<int64_t>(lesser<int64_t>(left, kLanes), 0); }
 
+// For what is read again and again, and so needs no prefetch.
+FXCAST_INLINE Floats load_cached(const float* source, int lanes) {
+  return lanes == kLanes ? read<Floats>(source) : load<fp32>(source, lanes);
+}
+
+struct Scratch {
+  int8_t* const bytes;
+
+  explicit Scratch(int64_t size) : bytes(static_cast<int8_t*>(aligned_alloc(64, count_of(size, 64) * 64))) {
+    if (!bytes) abort();
+  }
+  ~Scratch() { free(bytes); }
+};
+
 struct Packing {
   int64_t max_threads, rows, depth, is_right, finds_scales;
   const void* source;
+  const float* factors;  // One for each column, or null.
   float* scales;
   int8_t* codes;  // Null, to find only the scales.
 
@@ -49,57 +66,69 @@ inline void transpose_tiles(int8_t* step) {
   }
 }
 
-// As `hadamard` in reference.py, for four vectors that lie a quarter of a step apart.
-template <class Vector>
-FXCAST_INLINE void hadamard(Vector& a, Vector& b, Vector& c, Vector& d) {
-  const Vector ab = a + b, a_b = a - b, cd = c + d, c_d = c - d;
-  a = (ab + cd) * 0.5f, b = (a_b + c_d) * 0.5f, c = (ab - cd) * 0.5f, d = (a_b - c_d) * 0.5f;
+// One of the two stages of `hadamard` in reference.py.
+FXCAST_INLINE void hadamard(F32& a, F32& b, F32& c, F32& d) {
+  const F32 half = ((a + b) + (c + d)) * 0.5f;
+  a = half - a, b = half - b, c = half - c, d = half - d;
 }
 
 constexpr int kStepRegisters = kStep * sizeof(float) / kRegister, kQuarter = kStep / 4;
 
-// The values of one row in one step, of which the first `count` exist.
-template <class Stored, bool kHadamard>
-FXCAST_INLINE void load_step(const typename Stored::Element* source, int64_t count,
-                             F32 (&x)[kStepRegisters]) {
-#pragma GCC unroll 8
-  for (int at = 0; at < kStep / kLanes; ++at) {
-    const Floats two = load<Stored>(source + at * kLanes, lanes_of(count - at * kLanes));
-    x[2 * at] = two.low, x[2 * at + 1] = two.high;
-  }
+// Both stages, for a step of one row. The second mixes values that share a register.
+FXCAST_INLINE void hadamard(F32 (&x)[kStepRegisters]) {
   constexpr int kApart = kStepRegisters / 4;
 #pragma GCC unroll 4
-  for (int at = 0; kHadamard && at < kApart; ++at) {
-    hadamard(x[at], x[at + kApart], x[at + 2 * kApart], x[at + 3 * kApart]);
+  for (int at = 0; at < kApart; ++at) hadamard(x[at], x[at + kApart], x[at + 2 * kApart], x[at + 3 * kApart]);
+#pragma GCC unroll 4
+  for (int at = 0; at < kStepRegisters; at += kApart) {
+#if defined(FXCAST_AVX512)
+    const F32 pairs = x[at] + swapped<4>(x[at]);
+    x[at] = (pairs + swapped<8>(pairs)) * 0.5f - x[at];
+#elif defined(FXCAST_AVX2)
+    const F32 half = ((x[at] + swapped<4>(x[at])) + (x[at + 1] + swapped<4>(x[at + 1]))) * 0.5f;
+    x[at] = half - x[at], x[at + 1] = half - x[at + 1];
+#else
+    hadamard(x[at], x[at + 1], x[at + 2], x[at + 3]);
+#endif
   }
 }
 
+// Calls body(step, values) for a row, of which the first `count` values exist.
 template <class Stored, bool kHadamard, class Body>
-FXCAST_INLINE void for_each_step(const typename Stored::Element* row, int64_t count, int64_t steps,
-                                 Body body) {
-  F32 x[kStepRegisters];
+FXCAST_INLINE void for_each_step(const typename Stored::Element* row, const float* factors, int64_t count,
+                                 int64_t steps, Body body) {
+  const auto run = [&](int64_t step, int64_t left) FXCAST_LAMBDA {
+    F32 x[kStepRegisters];
+#pragma GCC unroll 8
+    for (int at = 0; at < kStep / kLanes; ++at) {
+      const int64_t k = step * kStep + at * kLanes;
+      Floats two = load<Stored>(row + k, lanes_of(left - at * kLanes));
+      if (factors) two = two * load_cached(factors + k, lanes_of(left - at * kLanes));
+      x[2 * at] = two.low, x[2 * at + 1] = two.high;
+    }
+    if (kHadamard) hadamard(x);
+    body(step, x);
+  };
   int64_t step = 0;
-  for (; step < count / kStep; ++step) {
-    load_step<Stored, kHadamard>(row + step * kStep, kStep, x);
-    body(step, x);
-  }
-  for (; step < steps; ++step) {
-    load_step<Stored, kHadamard>(row + step * kStep, count - step * kStep, x);
-    body(step, x);
-  }
+  for (; step < count / kStep; ++step) run(step, kStep);
+  for (; step < steps; ++step) run(step, count - step * kStep);
 }
 
+typedef F32 Step[kStepRegisters];
+
+// Writes the values that are to be quantized, and gives their scale.
 template <class Stored, bool kHadamard>
-FXCAST_INLINE float scale_of_row(const typename Stored::Element* row, int64_t count) {
-  I32 amax{};
-  for_each_step<Stored, kHadamard>(row, count, count_of(count, kStep), [&](int64_t, auto& x) FXCAST_LAMBDA {
+FXCAST_INLINE float prepare_row(const typename Stored::Element* row, const float* factors, int64_t count,
+                                Step* steps) {
+  I32 amax[2] = {};
+  for_each_step<Stored, kHadamard>(row, factors, count, count_of(count, kStep), [&](int64_t step, auto& x) FXCAST_LAMBDA {
 #pragma GCC unroll 16
-    for (int at = 0; at < kStepRegisters; ++at) amax = higher_amax(amax, x[at]);
+    for (int at = 0; at < kStepRegisters; ++at) amax[at % 2] = higher_amax(amax[at % 2], steps[step][at] = x[at]);
   });
-  return scale_of(largest_lane(amax));
+  return scale_of(largest_lane(greater(amax[0], amax[1])));
 }
 
-FXCAST_INLINE void write_codes(int8_t* target, const F32 (&x)[kStepRegisters], float factor) {
+FXCAST_INLINE void write_codes(int8_t* target, const Step& x, float factor) {
 #pragma GCC unroll 8
   for (int at = 0; at < kStep / kLanes; ++at) {
     const U32 low = low_byte_of_nearest(x[2 * at] * factor), high = low_byte_of_nearest(x[2 * at + 1] * factor);
@@ -107,114 +136,120 @@ FXCAST_INLINE void write_codes(int8_t* target, const F32 (&x)[kStepRegisters], f
   }
 }
 
-// Each row is contiguous, and is still in the cache when it is read again.
+// Each row is contiguous.
 template <class Stored, bool kHadamard>
-void pack_by_row(const Packing p, int64_t panel) {
+void pack_by_row(const Packing p, int64_t panel, Step* held) {
   const int64_t steps = count_of(p.depth, kStep), rows = lesser(kPanel, p.rows - panel * kPanel);
   if (p.codes && rows < kPanel) __builtin_memset(p.step(panel, 0), 0, steps * kStepBytes);
   for (int64_t r = 0; r < rows; ++r) {
     const int64_t row = panel * kPanel + r;
     const auto* source = static_cast<const typename Stored::Element*>(p.source) + row * p.depth;
-    if (p.finds_scales) p.scales[row] = scale_of_row<Stored, kHadamard>(source, p.depth);
+    const float scale = prepare_row<Stored, kHadamard>(source, p.factors, p.depth, held);
+    if (p.finds_scales) p.scales[row] = scale;
     if (!p.codes) continue;
     const float factor = 1 / p.scales[row];
-    int8_t* const first = p.step(panel, 0) + r * kStep;
-    for_each_step<Stored, kHadamard>(source, p.depth, steps, [&](int64_t step, auto& x) FXCAST_LAMBDA {
-      int8_t* const target = first + step * kStepBytes;
+    int8_t* target = p.step(panel, 0) + r * kStep;
+    for (int64_t step = 0; step < steps; ++step, target += kStepBytes) {
       prefetch_ahead<HalfU8>(target, 2 * kStep);
-      write_codes(target, x, factor);
-    });
+      write_codes(target, held[step], factor);
+    }
   }
   if (!p.codes || !p.is_right) return;
   for (int64_t k = 0; k < p.depth; k += kStep) transpose_tiles(p.step(panel, k));
 }
 
-// Each column is contiguous, so a vector holds one element of many rows. These are the columns `k`,
-// and those that lie `apart`, twice and three times as far from it.
+// Each column is contiguous, so a vector holds one element of many rows. This prepares the column `k`,
+// and every fourth one after it in its step, which are those that a rotation mixes.
 template <class Stored, bool kHadamard>
-FXCAST_INLINE void load_columns(const Packing& p, int64_t row, int lanes, int64_t k, int64_t apart,
-                                int64_t ahead, Floats (&x)[4]) {
+FXCAST_INLINE void prepare_columns(const Packing& p, int64_t row, int lanes, int64_t k, Floats* held,
+                                   I32 (&amax)[2]) {
   const auto* source = static_cast<const typename Stored::Element*>(p.source) + row;
+  constexpr int64_t kNextPanel = kPanel * sizeof *source;
+  Floats x[4];
+  const auto rotate = [&]() FXCAST_LAMBDA {
+    if (!kHadamard) return;
+    hadamard(x[0].low, x[1].low, x[2].low, x[3].low);
+    hadamard(x[0].high, x[1].high, x[2].high, x[3].high);
+  };
+  for (int first = 0; first < 4; ++first) {
 #pragma GCC unroll 4
-  for (int j = 0; j < 4; ++j, k += apart) {
-    x[j] = k < p.depth ? load<Stored>(source + k * p.rows, lanes, ahead) : Floats{};
+    for (int at = 0; at < 4; ++at) {
+      const int64_t column = k + 4 * first + kQuarter * at;
+      x[at] = column < p.depth
+                  ? load<Stored>(source + column * p.rows, lanes, kNextPanel) * (p.factors ? p.factors[column] : 1)
+                  : Floats{};
+    }
+    rotate();
+#pragma GCC unroll 4
+    for (int at = 0; at < 4; ++at) write(held + first + 4 * at, x[at]);
   }
-  if (kHadamard) hadamard(x[0], x[1], x[2], x[3]);
+  for (int first = 0; first < 16; first += 4) {
+#pragma GCC unroll 4
+    for (int at = 0; at < 4; ++at) x[at] = read<Floats>(held + first + at);
+    rotate();
+#pragma GCC unroll 4
+    for (int at = 0; at < 4; ++at) {
+      write(held + first + at, x[at]);
+      amax[0] = higher_amax(amax[0], x[at].low), amax[1] = higher_amax(amax[1], x[at].high);
+    }
+  }
 }
 
+constexpr int kPanelVectors = kPanel / kLanes;
+
+// The values of a step, by byte of a unit, vector of rows, and unit.
+typedef Floats PanelStep[4][kPanelVectors][16];
+
 template <class Stored, bool kHadamard>
-void find_scales_by_column(const Packing p, int64_t begin, int64_t end) {
-  constexpr int64_t kMostRows = 4096, kApart = kHadamard ? kQuarter : 1;
-  const int64_t to_next = (kHadamard ? 1 : 4) * p.rows * sizeof(typename Stored::Element);
-  for (; begin < end; begin += kMostRows) {
-    const int64_t rows = lesser(kMostRows, end - begin);
-    int32_t amaxes[kMostRows] = {};
-    for (int64_t first = 0; first < p.depth; first += 4 * kApart) {
-      for (int64_t k = first; k < first + kApart; ++k) {
-        for_each_vector(0, rows, [&](int64_t r, int lanes) FXCAST_LAMBDA {
-          Floats x[4];
-          load_columns<Stored, kHadamard>(p, begin + r, lanes, k, kApart, to_next, x);
-          I32 low = read<I32>(amaxes + r), high = read<I32>(amaxes + r + kLanes / 2);
-#pragma GCC unroll 4
-          for (const Floats& one : x) low = higher_amax(low, one.low), high = higher_amax(high, one.high);
-          write(amaxes + r, low), write(amaxes + r + kLanes / 2, high);
-        });
+void pack_by_column(const Packing p, int64_t panel, PanelStep* held) {
+  const int64_t steps = count_of(p.depth, kStep), first = panel * kPanel;
+  I32 amax[kPanelVectors][2] = {};
+  for (int64_t at = 0; at < 4 * steps; ++at) {
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const int64_t row = first + v * kLanes, k = at / 4 * kStep + at % 4;
+      if (row + kLanes <= p.rows) {
+        prepare_columns<Stored, kHadamard>(p, row, kLanes, k, held[at / 4][at % 4][v], amax[v]);
+      } else {
+        prepare_columns<Stored, kHadamard>(p, row, lanes_of(p.rows - row), k, held[at / 4][at % 4][v], amax[v]);
       }
     }
-    for (int64_t r = 0; r < rows; ++r) p.scales[begin + r] = scale_of(amaxes[r]);
   }
-}
-
-template <class Stored, bool kHadamard>
-FXCAST_INLINE void pack_lanes_by_column(const Packing& p, int64_t row, int lanes, int64_t first) {
-  int8_t* const step = p.step(row / kPanel, first);
-  const Floats factor = constant(0x3f800000) / load<fp32>(p.scales + row, lanes);
-  for (int k = 0; k < kQuarter; k += 4) {
-    U32 words[4][2] = {};
+  float factors[kPanel] = {};
+  for (int64_t r = 0; r < lesser(kPanel, p.rows - first); ++r) {
+    if (p.finds_scales) p.scales[first + r] = scale_of(read<int32_t>(reinterpret_cast<char*>(amax) + 4 * r));
+    factors[r] = 1 / p.scales[first + r];
+  }
+  for (int64_t step = 0; p.codes && step < steps; ++step) {
+    int8_t* const target = p.step(panel, step * kStep);
+    for (int r = 0; r < kPanel; r += kLanes / 2) {
+      const F32 factor = read<F32>(factors + r);
+      for (int unit = 0; unit < 16; ++unit) {
+        U32 word{};
 #pragma GCC unroll 4
-    for (int byte = 0; byte < 4; ++byte) {
-      Floats x[4];
-      load_columns<Stored, kHadamard>(p, row, lanes, first + k + byte, kQuarter, 256, x);
-#pragma GCC unroll 4
-      for (int j = 0; j < 4; ++j) {
-        words[j][0] |= low_byte_of_nearest(x[j].low * factor.low) << 8 * byte;
-        words[j][1] |= low_byte_of_nearest(x[j].high * factor.high) << 8 * byte;
+        for (int byte = 0; byte < 4; ++byte) {
+          const Floats& two = held[step][byte][r / kLanes][unit];
+          word |= low_byte_of_nearest((r % kLanes ? two.high : two.low) * factor) << 8 * byte;
+        }
+        write(target + r / 16 * kTileBytes + unit * kStep + r % 16 * 4, word);
       }
     }
-#pragma GCC unroll 8
-    for (int word = 0; word < 8; ++word) {
-      const int r = row % kPanel + word % 2 * kLanes / 2, unit = (k + word / 2 * kQuarter) / 4;
-      write(step + r / 16 * kTileBytes + unit * kStep + r % 16 * 4, words[word / 2][word % 2]);
-    }
+    if (!p.is_right) transpose_tiles(target);
   }
 }
 
-template <class Stored, bool kHadamard>
-void pack_step_by_column(const Packing p, int64_t panel, int64_t first) {
-  for (int64_t row = panel * kPanel; row < (panel + 1) * kPanel; row += kLanes) {
-    if (row + kLanes <= p.rows) {
-      pack_lanes_by_column<Stored, kHadamard>(p, row, kLanes, first);
-    } else {
-      pack_lanes_by_column<Stored, kHadamard>(p, row, lanes_of(p.rows - row), first);
-    }
-  }
-  if (!p.is_right) transpose_tiles(p.step(panel, first));
-}
-
+// The matrix is read once. Its values wait in `held`, and so in the cache, until their scale is known.
 template <class Stored, bool kHadamard, bool kByColumn>
 void pack(const Packing& p) {
-  const auto share = [&](int64_t begin, int64_t end) {
-    if constexpr (kByColumn) {
-      const int64_t last = lesser(end * kPanel, p.rows);
-      if (p.finds_scales) find_scales_by_column<Stored, kHadamard>(p, begin * kPanel, last);
-      for (int64_t k = 0; p.codes && k < p.depth; k += kStep) {
-        for (int64_t at = begin; at < end; ++at) pack_step_by_column<Stored, kHadamard>(p, at, k);
+  parallel_for(count_of(p.rows, kPanel), kPanel * p.depth, p.max_threads, [&](int64_t begin, int64_t end) {
+    const Scratch held(count_of(p.depth, kStep) * (kByColumn ? sizeof(PanelStep) : sizeof(Step)));
+    for (int64_t panel = begin; panel < end; ++panel) {
+      if constexpr (kByColumn) {
+        pack_by_column<Stored, kHadamard>(p, panel, reinterpret_cast<PanelStep*>(held.bytes));
+      } else {
+        pack_by_row<Stored, kHadamard>(p, panel, reinterpret_cast<Step*>(held.bytes));
       }
-    } else {
-      for (int64_t panel = begin; panel < end; ++panel) pack_by_row<Stored, kHadamard>(p, panel);
     }
-  };
-  parallel_for(count_of(p.rows, kPanel), kPanel * p.depth, p.max_threads, share);
+  });
 }
 
 }  // namespace fxcast

@@ -207,6 +207,16 @@ FXCAST_INLINE int32_t largest_lane(I32 x) {
   return greater(four, Four{four[1], four[0], four[3], four[2]})[0];
 }
 
+// Each lane of the result is the one `kApart` from it, within groups of twice that many.
+template <int kApart, int... kLane>
+FXCAST_INLINE F32 swapped(F32 x) {
+  if constexpr (sizeof...(kLane) == kRegister / 4) {
+    return F32{x[kLane ^ kApart]...};
+  } else {
+    return swapped<kApart, kLane..., sizeof...(kLane)>(x);
+  }
+}
+
 // All ones in the lanes that hold NaN.
 FXCAST_INLINE U32 nan_mask(F32 x) { return U32(x != x); }
 

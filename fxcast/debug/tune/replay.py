@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxcast.codegen.quant.balance import factors_for
 from fxcast.codegen.quant.reference import rounded
 from fxcast.codegen.quant.scheme import Scheme
 from fxcast.debug import compat
@@ -19,7 +20,7 @@ _Multiplier = Callable[[Recorded, Any], Tensor]
 class Playback:
     def __init__(self, tape: Tape, scheme: Scheme) -> None:
         self._tape, self._scheme = tape, scheme
-        self._rounded_weights: dict[View, Tensor] = {}
+        self._rounded_weights: dict[View, tuple[Tensor, Tensor]] = {}
         self._losses = dict(tape.losses)
         # From the last op back: which ones a loss needs, and what each is the last to read.
         self._ops: list[tuple[int, Recorded, set[int]]] = []
@@ -121,15 +122,15 @@ class Playback:
         return isinstance(operand, View) and operand.memory in self._tape.weights
 
     def _in_8_bits(self, one: Recorded, args: Any) -> Tensor:
-        def operand(view: Any, rows: Tensor) -> Tensor:
-            if not self._is_weight(view):
-                return rounded(rows, self._scheme)
-            if view not in self._rounded_weights:
-                self._rounded_weights[view] = rounded(rows, self._scheme)
-            return self._rounded_weights[view]
-
         *bias, left, right = args
-        matrices = operand(one.args[-2], left), operand(one.args[-1], right.T).T
+        side = int(self._is_weight(one.args[-1]))
+        rows, weight = (left, right.T) if side else (right.T, left)
+        if (view := one.args[side - 2]) not in self._rounded_weights:
+            factors = factors_for(weight, self._scheme)
+            self._rounded_weights[view] = rounded(weight / factors, self._scheme), factors
+        weight, factors = self._rounded_weights[view]
+        rows = rounded(rows * factors, self._scheme)
+        matrices = (rows, weight.T) if side else (weight, rows.T)
         result: Tensor = one.op(*(each.float() for each in bias), *matrices, **one.kwargs)
         return result.to(left.dtype)
 

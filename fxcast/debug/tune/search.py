@@ -45,7 +45,7 @@ def tune(
     tape = _record(program, batches, progress)
     hardware = this_cpu() if all(one.is_cpu for one in tape.weights.values()) else this_gpu()
     format = format or ("e4m3" if Has.FP8 in hardware.has else "int8")
-    scheme = scheme_for(format, is_forward=True)
+    scheme = scheme_for(format)
     replay = Playback(tape, scheme)
     work, gains, dtypes, excluded = _survey(replay, tape.models, hardware, scheme)
     plain = replay.losses()

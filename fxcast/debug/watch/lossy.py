@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from fxcast.codegen.codec import codec_for
 from fxcast.codegen.formats import dtype_name
+from fxcast.codegen.quant.balance import factors_for
 from fxcast.codegen.quant.reference import rounded
 from fxcast.codegen.quant.scheme import BLOCK, Scheme
 from fxcast.debug import compat
@@ -63,17 +64,19 @@ class MeasuringInterpreter(fx.Interpreter):
         for option, schemes in self._roundings.get((origin.source, origin.module), {}).items():
             with self._monitor.lock, compat.without_modes():
                 key = self._monitor.sites.current(), f'option "{option}"', schemes[0].name
-                tensors = [one.detach() for one in self._rounded_by(option, args, result)]
+                tensors = [
+                    one.detach() for one in self._rounded_by(option, schemes[-1], args, result)
+                ]
                 if tensors and measures.is_due(key):
                     errors = map(_error, tensors[::-1], itertools.cycle(schemes[::-1]))
                     measures.add_error(key, max(errors))
         return result
 
-    def _rounded_by(self, option: str, args: Any, result: Any) -> list[Tensor]:
+    def _rounded_by(self, option: str, scheme: Scheme, args: Any, result: Any) -> list[Tensor]:
         """The matrices, each with the sum of its product along its rows."""
         name = call_name(self._node)
         if option == "activations":
-            return list(map(_in_one_row, floats(result)))
+            return [one for one in floats(result) if one.dim() > 1]
         if option == "wire":
             is_sent = name.startswith(("all_", "reduce_scatter"))
             return list(map(_in_one_row, floats(args)[:1])) if is_sent else []
@@ -81,6 +84,9 @@ class MeasuringInterpreter(fx.Interpreter):
         if name not in PRODUCTS or not matrices:
             return []
         matrices[-1] = matrices[-1] if name == "linear" else matrices[-1].mT
+        if scheme.is_balanced and matrices[0].shape[-1] == matrices[-1].shape[-1]:
+            factors = factors_for(matrices[-1].flatten(0, -2), scheme)
+            matrices = [*(one * factors for one in matrices[:-1]), matrices[-1] / factors]
         return matrices if option == "matmul" else matrices[-1:]
 
 

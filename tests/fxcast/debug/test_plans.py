@@ -59,7 +59,7 @@ def test_a_plan_gives_the_insides_of_a_module_their_own_format():
     assert list(plan.items()) == [("a", "fp32"), ("a.b", "fp16"), ("a.b.c", "fp32")]
 
 
-# One input of `touchy` is so large that the others lose all their bits in int8.
+# Two inputs of `touchy` cancel, and are so large that the others lose their bits in int8.
 TUNED = """
 import copy, sys, torch
 from torch import nn
@@ -69,11 +69,11 @@ class Net(nn.Module):
         super().__init__()
         self.first, self.touchy, self.last = (nn.Linear(768, 768) for _ in range(3))
         self.drop = nn.Dropout(0.1)
-        self.touchy.weight.data[:, 0] = 0
+        self.touchy.weight.data[:, 0] = -self.touchy.weight.data[:, 1]
 
     def forward(self, x):
         x = self.drop(self.first(x)).clone()
-        x[:, 0] = 1e3
+        x[:, :2] = 1e3
         return self.last(self.touchy(x).relu_())
 
 torch.manual_seed(0)
