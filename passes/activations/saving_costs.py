@@ -30,11 +30,7 @@ def with_new_sizes(joint: fx.Graph, context: Context) -> Iterator[None]:
             isinstance(value(one), Tensor) for one in (node, base)
         ):
             continue
-        if base in savable.weights:
-            # A weight's cast stays saved as usual: making it again would cost more than it frees.
-            if nodes.is_cast(node) and compat.memory_budget() == 1 and _is_multiplied(node):
-                node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
-        elif value(node).itemsize == 1 and value(node).is_signed():
+        if value(node).itemsize == 1 and value(node).is_signed() and base not in savable.weights:
             # The partitioner doubles all that is only stored for backward, as our copies are.
             node.meta["fxcast_saved_bytes"] = 2 * nodes.byte_size(node)
         elif not savable.why_wide(base, [need]):
@@ -68,7 +64,3 @@ def _joins(joint: fx.Graph, weights: set[fx.Node]) -> Iterator[fx.Node]:
         stored_from[node] = node if is_its_own else next(iter(sources))
         if node.target is aten.add.Tensor and len(sources) > 1 and compat.memory_budget() == 1:
             yield node
-
-
-def _is_multiplied(node: fx.Node) -> bool:
-    return any(reader.target in nodes.MATRIX_OPS for reader in nodes.readers(node))

@@ -250,10 +250,10 @@ def test_attention_with_dropout_keeps_its_operands():
     assert_same(got, run(attend, inputs, None)[0])
 
 
-def test_a_weights_cast_is_left():
-    layers = nn.Sequential(nn.Linear(128, 256), nn.Linear(256, 128))
-    _, decisions = run(layers, leaves((4, 128)))
-    assert whats(decisions) == ["saved in bf16"] * 2
+def test_a_weight_that_is_computed_from_others_is_left():
+    factors = [nn.Parameter(torch.randn(shape)) for shape in ((128, 4), (4, 256))]
+    _, decisions = run(lambda x, a, b: x @ (a @ b), [*leaves((4, 128)), *factors])
+    assert whats(decisions) == ["saved in bf16"]
 
 
 def test_attention_keeps_its_operands():
