@@ -511,6 +511,12 @@ def tracing_ops(add: Callable[[OpOverload, Any, Any], Any]) -> Iterator[None]:
         yield
 
 
+def ends_at_a_break(graph: fx.Graph) -> bool:
+    """Whether Dynamo ended its graph before the function did."""
+    reason = getattr(graph.owning_module, "compile_subgraph_reason", None)
+    return bool(reason and reason.graph_break)
+
+
 def real_input(node: fx.Node) -> torch.Tensor | None:
     """The tensor that an input of a Dynamo graph was in the call being compiled."""
     real = getattr(node.meta.get("grapharg"), "example", None)

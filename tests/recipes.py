@@ -24,11 +24,14 @@ def magnitudes(x):
 
 def factors(*weights):
     """What an int8 product multiplies its input's channels by, and divides these weights' by."""
-    rows = torch.cat([one.detach().float() for one in weights]).cpu()
-    shares = (rows / magnitudes(rows)[:, None]).nan_to_num(0)
-    rms = (shares.double().square().sum(0) + 2**-100).sqrt()
-    typical = rms.clamp_min(rms.max() / 1024).log().mean().exp()
-    powers = 2 ** (rms / rms.clamp(typical, 2 * typical)).log2().round()
+    octaves = []
+    for rows in (one.detach().float().cpu() for one in weights):
+        shares = (rows / magnitudes(rows)[:, None]).nan_to_num(0)
+        rms = (shares.double().square().sum(0) + 2**-100).sqrt()
+        typical = rms.clamp_min(rms.max() / 1024).log().mean().exp()
+        octaves.append((rms / rms.clamp(typical, 2 * typical)).log2())
+    low, high = torch.stack(octaves).aminmax(dim=0)
+    powers = 2 ** ((low + high) / 2).maximum(high - 4).round()
     return (powers / powers.max() / 8).float().to(weights[0].device)
 
 

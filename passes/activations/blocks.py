@@ -1,5 +1,6 @@
-"""Which values of a saved tensor share a scale. A block never spans two tokens, or two images."""
+"""Which values of a saved tensor share a scale. A block never spans two tokens."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,9 @@ from fxcast.codegen.quant.scheme import BLOCK
 from fxcast.passes import compat
 from fxcast.passes.compat import aten
 from fxcast.passes.graph import nodes
-from fxcast.passes.graph.nodes import value
+from fxcast.passes.graph.nodes import operand, value
+
+_NARROWEST = 32
 
 
 @dataclass(frozen=True)
@@ -30,22 +33,29 @@ class Blocks:
     @classmethod
     def of(cls, base: fx.Node, weights: set[fx.Node]) -> "Blocks":
         tensor = value(base)
+        dim, length = _channels(base, weights) or (None, tensor.shape[-1])
         # Around convolutions Inductor lays images out with channels last, whatever was traced.
         convolutions = base.graph.find_nodes(op="call_function", target=aten.convolution.default)
-        if tensor.dim() == 4 and convolutions:
-            return cls(tensor, [0, 2, 3, 1], tensor.shape[1:].numel(), 1)
-        like, dim = _channels(base, weights) or (tensor, -1)
-        is_single = compat.example_size(like.shape[dim]) == 1
-        return cls(
-            tensor, _memory_order(tensor), like.shape[dim], 1 if is_single else like.stride(dim)
+        if (
+            tensor.dim() == 4
+            and dim in (1, None)
+            and any(value(one).dim() == 4 for one in convolutions)
+        ):
+            has_few = compat.example_size(tensor.shape[1]) < _NARROWEST
+            return cls(
+                tensor, [0, 2, 3, 1], tensor.shape[1:].numel() if has_few else tensor.shape[1], 1
+            )
+        stride = (
+            1 if compat.example_size(length) == 1 else tensor.stride(-1 if dim is None else dim)
         )
+        return cls(tensor, _memory_order(tensor), length, stride)
 
     @property
     def width(self) -> int:
         """Inductor's code is best where blocks fill a row, and vectors fill a block."""
         if not isinstance(self.length, int):
             return BLOCK
-        widths = [one for one in range(BLOCK // 4, BLOCK + 1) if self.length % one == 0]
+        widths = [one for one in range(_NARROWEST, BLOCK + 1) if self.length % one == 0]
         return max(widths, key=lambda one: (one % 16 == 0, one), default=min(self.length, BLOCK))
 
     @property
@@ -95,27 +105,39 @@ def _memory_order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
 
 
-def _channels(node: fx.Node, weights: set[fx.Node]) -> tuple[Tensor, int] | None:
-    """The product whose result lies in memory as `node` does, and the dimension of its outputs."""
-    for _ in range(nodes.MOST_VIEWS):
-        if node.target in nodes.CONVOLUTIONS:
-            return value(node), 1
-        inputs = [one for one in node.all_input_nodes if isinstance(value(one), Tensor)]
-        if nodes.is_opaque(node):
-            sides = [one in weights for one in inputs if value(one).dim() > 1][:2]
-            is_product = len(sides) == 2 and value(node).dim() > 1
-            return (value(node), -2 if sides == [True, False] else -1) if is_product else None
-        alike = (one for one in inputs if _lies_alike(one, node))
-        if (source := next(alike, None)) is None:
+def _channels(node: fx.Node, weights: set[fx.Node], steps: int = 0) -> tuple[int, Any] | None:
+    """The dimension that holds the nearest product's outputs, and how many of them lie in a run."""
+    tensor = value(node)
+    inputs = [one for one in node.all_input_nodes if isinstance(value(one), Tensor)]
+    if node.target is operator.getitem and nodes.is_view(node):  # a part of a split
+        inputs = [operand(operand(node))]
+    elif nodes.is_opaque(node):
+        sides = [one in weights for one in inputs if value(one).dim() > 1][:2]
+        if len(sides) < 2 or tensor.dim() < 2:
             return None
-        node = source
-    return None
-
-
-def _lies_alike(source: fx.Node, node: fx.Node) -> bool:
-    before, after = value(source), value(node)
-    if not statically_known_true(before.numel() == after.numel()):
-        return False
+        dim = (
+            1 if node.target in nodes.CONVOLUTIONS else tensor.dim() - 1 - (sides == [True, False])
+        )
+        return dim, tensor.shape[dim]
+    source = max(inputs, key=lambda one: (one not in weights, nodes.elements(one)), default=None)
+    if (
+        not source
+        or steps == nodes.MOST_VIEWS
+        or not (found := _channels(source, weights, steps + 1))
+    ):
+        return None
+    before, (dim, length) = value(source), found
     if nodes.is_view(node):
-        return nodes.is_dense(before)
-    return before.dim() == after.dim() and nodes.same_strides(before, after)
+        alike = (
+            at for at in range(tensor.dim()) if _are_equal(tensor.stride(at), before.stride(dim))
+        )
+        dim = max(alike, key=lambda at: compat.example_size(tensor.shape[at]), default=-1)
+    elif before.dim() != tensor.dim():
+        dim = -1
+    if dim < 0 or _are_equal(tensor.shape[dim], 1):
+        return None
+    return dim, length if _are_equal(tensor.shape[dim] % length, 0) else tensor.shape[dim]
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    return statically_known_true(one == other)

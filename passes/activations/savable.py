@@ -9,7 +9,7 @@ from fxcast.codegen.quant.scheme import SCHEMES
 from fxcast.passes import compat
 from fxcast.passes.activations.blocks import Blocks
 from fxcast.passes.activations.roles import exact_by_role
-from fxcast.passes.activations.tolerance import Need
+from fxcast.passes.activations.tolerance import DERIVATIVES, Need
 from fxcast.passes.compat import aten
 from fxcast.passes.context import Context
 from fxcast.passes.graph import nodes
@@ -50,6 +50,8 @@ class Savable:
         uncast = nodes.base_of(operand(base)) if nodes.is_cast(base) else base
         if compat.eager_op(uncast) in _SATURATING:
             return "its gradient is computed from its distance to 1"
+        if compat.eager_op(uncast) in (*DERIVATIVES, aten.hardswish_backward):
+            return "it is a part of an activation's derivative, which grows where that is flat"
         hardware = self._context.machine.hardware_of(tensor)
         reads_e4m3 = not hardware.is_gpu or Has.FP8 in hardware.has
         if self._context.options.activations == "e4m3" and not reads_e4m3:

@@ -20,7 +20,7 @@ from fxcast.codegen.quant.reference import from_codes
 from fxcast.codegen.quant.scheme import SCHEMES, Scheme
 from fxcast.passes.activations.blocks import Blocks
 from fxcast.passes.activations.savable import Savable
-from fxcast.passes.activations.tolerance import needs
+from fxcast.passes.activations.tolerance import FLAT_BELOW, needs
 from fxcast.passes.context import Context
 from fxcast.passes.decision import Decision, decide
 from fxcast.passes.graph import nodes
@@ -54,7 +54,8 @@ def saved(halves: Halves, context: Context) -> list[Decision]:
             # Backward needs a small relative error, and plain integers have an absolute one.
             scheme = replace(scheme, companded=not scheme.element.is_floating_point)
             scheme = replace(scheme, keeps_signs=any(one.keeps_signs for one in each))
-            _save_codes(halves, base, group, scheme, blocks, context)
+            floor = None if any(one.reads_all for one in each) else FLAT_BELOW
+            _save_codes(halves, base, group, scheme, blocks, floor, context)
             what, in_memory = f"saved in {scheme.name}", replace(scheme, block=(1, blocks.width))
             decision = decide(base, Verdict.SAVED, what, f"it was {name}", in_memory)
             after = blocks.encoded_bytes
@@ -68,11 +69,13 @@ def _save_codes(
     group: list[Saved],
     scheme: Scheme,
     blocks: Blocks,
+    floor: int | None,
     context: Context,
 ) -> None:
     def encode(x: Tensor) -> tuple[Tensor, Tensor]:
         # The amax and the codes are computed apart, and must see the same rounding.
         x = x if x.dtype == torch.float32 or nodes.is_rounded(base) else ops.ROUND(x, x.dtype)
+        x = x if floor is None else x.where(~(x < floor), floor)
         hardware = context.machine.hardware_of(x)
         codes, scales, *_ = quantize(blocks.split(x), False, scheme, (1, 1), hardware)
         return blocks.unpadded(codes), scales

@@ -6,7 +6,7 @@ Attention's backward is one of those: it computes the scores again, and takes th
 """
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, fx
@@ -28,10 +28,11 @@ _KEEP_SIGNS = {aten.clone, aten.relu}
 _COMPARISONS = {aten.le, aten.lt, aten.ge, aten.gt}
 
 # Their decompositions take an exponential, but are smooth as a whole.
-_ACTIVATIONS = {
-    *(aten.silu, aten.gelu, aten.mish, aten.elu),
-    *(aten.silu_backward, aten.gelu_backward, aten.mish_backward, aten.elu_backward),
-}
+DERIVATIVES = {aten.silu_backward, aten.gelu_backward, aten.mish_backward, aten.elu_backward}
+_ACTIVATIONS = {aten.silu, aten.gelu, aten.mish, aten.elu, *DERIVATIVES}
+
+FLAT_BELOW = -32
+"""Below it these activations, a sigmoid and their derivatives are constant, to within 1e-12."""
 
 # These read the value as a factor, or only for its shape.
 _LINEAR = {
@@ -45,6 +46,8 @@ class Need:
     why_exact: str | None = None
     keeps_signs: bool = False
     """Whether it is compared with 0, so that no other value may be rounded to 0."""
+    reads_all: bool = True
+    """Whether values below `FLAT_BELOW` differ. If not, a dead channel need not set a scale."""
 
 
 def needs(graph: fx.Graph, is_joint: bool = False) -> dict[fx.Node, Need]:
@@ -59,7 +62,9 @@ def needs(graph: fx.Graph, is_joint: bool = False) -> dict[fx.Node, Need]:
         if any(one in terms and one.target not in nodes.SIZE_QUERIES for one in users):
             each.append(Need("its gradient is a sum that could cancel, as for close vectors"))
         why = next((one.why_exact for one in each if one.why_exact), None)
-        found[node] = Need(why, any(one.keeps_signs for one in each))
+        found[node] = Need(
+            why, any(one.keeps_signs for one in each), any(one.reads_all for one in each)
+        )
     return found
 
 
@@ -76,7 +81,9 @@ def _stays_in_forward(node: fx.Node, gradients: set[fx.Node]) -> bool:
 def _need(node: fx.Node, user: fx.Node, after: Need | None) -> Need:
     """What `user` needs of `node`. `after` is what is needed of `user`, or None for a gradient."""
     op = compat.packet_of(user)
-    if user.target in nodes.SIZE_QUERIES or is_quantizing(user, node):
+    if user.target in nodes.SIZE_QUERIES:
+        return Need(reads_all=False)
+    if is_quantizing(user, node):
         return Need()
     is_widened_or_rounded = nodes.is_cast(user) and value(user).itemsize > 1
     if (
@@ -102,7 +109,8 @@ def _need(node: fx.Node, user: fx.Node, after: Need | None) -> Need:
         return Need("it is a statistic, or another value that many elements share")
     if after and after.keeps_signs:
         return Need("a mask is computed from it again")
-    return after or Need()
+    is_flat = compat.eager_op(user) in (*_ACTIVATIONS, aten.sigmoid)
+    return replace(after or Need(), reads_all=not is_flat)
 
 
 def _may_cancel(addition: fx.Node) -> bool:

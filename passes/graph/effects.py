@@ -10,7 +10,7 @@ Later graphs need none of this: AOTAutograd has made them functional.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -96,12 +96,23 @@ def only_cast(call: fx.Node, state: ThreadState, dtype: torch.dtype) -> list[fx.
     return [node for node, own in memories.items() if [casts[one] for one in own] == [{dtype}]]
 
 
-def _ops_of(call: fx.Node, state: ThreadState) -> list[tuple[compat.OpOverload, Any, Any]] | None:
+def takes(call: fx.Node, state: ThreadState, operands: list[fx.Node], dtype: torch.dtype) -> bool:
+    """Whether `call` runs with these operands in `dtype`. `tensordot`, for one, wants all alike."""
+    with compat.faking_with(_operands(call)[0]):
+        instead = {one: example(one).to(dtype) for one in operands}
+    return _ops_of(call, state, instead) is not None
+
+
+def _ops_of(
+    call: fx.Node, state: ThreadState, instead: Mapping[fx.Node, Tensor] | None = None
+) -> list[tuple[compat.OpOverload, Any, Any]] | None:
     """Each with its arguments, after autocast. None if the call cannot be followed."""
     if not (operands := _operands(call)):
         return []
     args: Any
-    args, kwargs = fx.map_arg((call.args, call.kwargs), example)
+    args, kwargs = fx.map_arg(
+        (call.args, call.kwargs), lambda one: (instead or {}).get(one, example(one))
+    )
     function: Any = call.target
     try:
         if call.op == "call_method":

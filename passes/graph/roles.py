@@ -1,25 +1,20 @@
 """Which values are weights, and which products are the vocabulary head or a router."""
 
-import operator
 from collections.abc import Callable, Collection
 
 from torch import Tensor, fx, nn
 
 from fxcast.passes import compat
 from fxcast.passes.compat import aten
-from fxcast.passes.graph import nodes
+from fxcast.passes.graph import choices, nodes
 from fxcast.passes.graph.nodes import example, operand, value
 from fxcast.passes.graph.origin import call_name, mark, origin_of
-from fxcast.passes.graph.subgraphs import calls_in, graphs_in, subgraphs
+from fxcast.passes.graph.subgraphs import calls_in, graphs_in
 
 _PRODUCT_CALLS = ("linear", "matmul", "einsum", "mm", "addmm", "bmm", "baddbmm", "tensordot")
 
-_LAYERS = (*_PRODUCT_CALLS, "conv1d", "conv2d", "conv3d", "scaled_dot_product_attention")
-_RANKINGS = ("topk", "argmax", "argmin", "sort", "argsort", "kthvalue")
-_EXTREMES = ("max", "min", "amax", "amin")
-_COMPARISONS = ("eq", "ne", "ge", "le", "gt", "lt")
 
-_SMALLEST_VOCABULARY = 10_000
+_SMALLEST_VOCABULARY, _MOST_EXPERTS = 10_000, 256
 
 ROUTER = "its result decides a top-k or an arg-max, where 8 bits would choose otherwise"
 
@@ -94,7 +89,10 @@ def mark_roles(graph: fx.Graph, models_with: Callable[[Tensor], Collection[nn.Mo
     real = {id(example(one)): compat.real_input(one) for one in graph.find_nodes(op="placeholder")}
     lookups = (call for call in calls_in(graph) if call_name(call) == "embedding")
     tables = [real.get(id(example(one))) for call in lookups for one in call.all_input_nodes]
-    ranked = _ranked(graph)
+    layers = {call for part in graphs_in(graph) for call in applied_weights(part)}
+    layers.update(filter(is_product, calls_in(graph)))
+    ranked = choices.ranked(graph, layers)
+    leaving = choices.ranked(graph, layers, True) if compat.ends_at_a_break(graph) else set()
     for part in graphs_in(graph):
         applied = applied_weights(part).items()
         products = {call: real.get(id(example(one))) for call, one in applied if is_product(call)}
@@ -107,40 +105,24 @@ def mark_roles(graph: fx.Graph, models_with: Callable[[Tensor], Collection[nn.Mo
                 heads.add(id(weight))
             if node in products or node in feeding:
                 feeding.update(node.all_input_nodes)
-        for call, weight in products.items():
+        for call, source in applied:
             origin = origin_of(call)
-            if id(weight) in heads or is_named_head(origin.module):
+            if call in products and (id(products[call]) in heads or is_named_head(origin.module)):
                 mark(call, origin._replace(is_head=True))
-            elif call in ranked or origin.module.rpartition(".")[2] == "router":
+            elif (
+                call in ranked
+                or origin.module.rpartition(".")[2] == "router"
+                or (call in leaving and _is_narrow(call, example(source)))
+            ):
                 mark(call, origin._replace(is_router=True))
 
 
-def _ranked(graph: fx.Graph, is_result_ranked: bool = False) -> set[fx.Node]:
-    """The values that a choice is computed from, back to the nearest products."""
-    found = {graph.output_node()} if is_result_ranked else set()
-    inner = {holder: module.graph for holder, module in subgraphs(graph)}
-    for node in reversed(graph.nodes):
-        is_passed_on = node in found and call_name(node) not in _LAYERS
-        for body in filter(None, map(inner.get, node.all_input_nodes)):
-            found |= _ranked(body, node in found)
-            is_passed_on = not found.isdisjoint(body.find_nodes(op="placeholder"))
-        if is_passed_on or _ranks(node):
-            found.update(node.all_input_nodes)
-    return found
-
-
-def _ranks(call: fx.Node) -> bool:
-    """A maximum whose place is not used, as in pooling, changes smoothly."""
-    if call.op not in ("call_function", "call_method") or call_name(call) not in _EXTREMES:
-        return call.op.startswith("call_") and call_name(call) in _RANKINGS
-    items = {
-        user: user.args[1] for user in call.users if user.target in (operator.getitem, getattr)
-    }
-    if isinstance(example(call), tuple) and any(
-        one.users for one in items if items[one] in (1, -1, "indices")
-    ):
-        return True
-    return any(call_name(user) in _COMPARISONS for one in (call, *items) for user in one.users)
+def _is_narrow(call: fx.Node, weight: Tensor) -> bool:
+    """As a router's product is. Its choice may come after a graph break, and it gains little."""
+    if weight.dim() != 2 or not isinstance(example(call), Tensor):
+        return False
+    outputs = _outputs(call, weight)
+    return outputs <= _MOST_EXPERTS and 4 * outputs**2 <= compat.example_size(weight.numel())
 
 
 def _outputs(product: fx.Node, weight: Tensor) -> int:

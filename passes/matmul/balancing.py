@@ -46,9 +46,7 @@ class Balancer:
         """For the left and the right operand of the product at the builder's place."""
         build = self._build
         energies = [self._energies(one, packs) for one in self._groups[build.place]]
-        factors = build.inlined(
-            lambda *each: balance.channel_factors(sum(each[1:], each[0])), *energies
-        )
+        factors = build.inlined(balance.channel_factors, *energies)
         return self._pair(factors, self._sides[build.place])
 
     def of_gradient(self, saved: fx.Node, side: int, packs: bool) -> list[fx.Node]:

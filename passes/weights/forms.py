@@ -50,7 +50,7 @@ class Matrix:
         joined = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
         if self.scheme:
             multiples = (1, 1) if self.is_packed else MULTIPLES
-            factors = [factors_for(joined, self.scheme)] if self.scheme.is_balanced else []
+            factors = [factors_for(self.scheme, *matrices)] if self.scheme.is_balanced else []
             balanced = joined / factors[0] if factors else joined
             weight, scales = quantize(balanced, self.scheme, multiples=multiples)
             weight, rest = weight.contiguous(), [scales.squeeze(1), *factors]

@@ -22,7 +22,7 @@ from fxcast.passes.autocast.fold import states
 from fxcast.passes.context import Context
 from fxcast.passes.decision import Decision
 from fxcast.passes.graph.autocast_state import ThreadState
-from fxcast.passes.graph.effects import only_cast
+from fxcast.passes.graph.effects import only_cast, takes
 from fxcast.passes.graph.nodes import example, has_a_gradient, tensors_of
 from fxcast.passes.graph.origin import origin_of
 from fxcast.passes.verdicts import Verdict
@@ -107,6 +107,10 @@ def _keep_casts(
 ) -> None:
     """Any other call gets plain copies of the weights that it reads only as cast."""
     weights, cast_by_the_call = editor.weights, only_cast(call, state, dtype)
+    narrowed = [one for one in weights.parameters_of(call) if one in cast_by_the_call]
+    if narrowed and not takes(call, state, narrowed, dtype):
+        editor.decline(call, "its call compares the operands' dtypes before autocast casts them")
+        return
     for node in weights.parameters_of(call):
         is_cast = node in cast_by_the_call or example(node).dtype == dtype
         if is_cast and weights.stored(weights.found[node]).dtype != dtype:

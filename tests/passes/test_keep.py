@@ -229,6 +229,12 @@ def test_a_graph_that_trains_keeps_nothing():
     assert traced.stage("keep", "dynamo").graph == traced.stage("input", "dynamo").graph
 
 
+@pytest.mark.parametrize("call", [functools.partial(torch.tensordot, dims=1), torch.inner])
+def test_a_call_that_wants_equal_dtypes_keeps_its_weight(call):
+    got, want, _ = run(lambda x, w: call(x, w), torch.randn(3, 8), weight(8, 8))
+    assert_same(got, want)
+
+
 class LanguageModel(nn.Module):
     def __init__(self):
         super().__init__()

@@ -135,12 +135,22 @@ def test_ddps_parts_of_a_graph_have_one_head():
     assert head.endswith("3")
 
 
+def _written(scores):
+    wider = torch.zeros(4, 9)
+    wider[:, :4] = scores
+    return wider
+
+
 CHOICES = {
     "topk": lambda scores: scores.float().softmax(-1).topk(2).values,
     "codebook": lambda scores: torch.argmin(1 - 2 * scores, -1),
     "max": lambda scores: (scores + 1).max(-1)[1],
     "named indices": lambda scores: scores.min(-1).indices,
     "equal to the maximum": lambda scores: scores == scores.amax(-1, keepdim=True),
+    "difference from the maximum": lambda scores: scores - scores.max(-1)[0].unsqueeze(-1) == 0,
+    "written into a view": lambda scores: _written(scores).argmax(-1),
+    "as a bias": lambda scores: torch.addmm(scores, torch.eye(4), torch.ones(4, 4)).argmax(-1),
+    "after a graph break": lambda scores: (torch._dynamo.graph_break(), scores.argmax(-1)),
     "sorted in a checkpoint": lambda scores: checkpoint(
         lambda x: x.sort().values, scores, use_reentrant=False
     ),
@@ -162,10 +172,10 @@ def test_a_product_that_decides_a_choice_stays_in_16_bits(name, options):
         def forward(self, x):
             return (CHOICES | SMOOTH)[name](super().forward(x))
 
-    model, record = Router(nn.Linear(16, 24), nn.ReLU(), nn.Linear(24, 8)), GraphRecord()
+    model, record = Router(nn.Linear(16, 24), nn.ReLU(), nn.Linear(24, 4)), GraphRecord()
     backend = interpreting(record, **options, matmul_min_size=0, cpu=UNPACKED)
     with amp(), torch.no_grad():
-        torch.compile(model, backend=backend, fullgraph=True)(torch.randn(4, 16))
+        torch.compile(model, backend=backend)(torch.randn(4, 16))
     decisions = [one for stage in record.stages for one in stage.decisions]
     assert [one.module for one in decisions if one.schemes] == ["0"] + ["2"] * (name in SMOOTH)
     assert any("decides a top-k" in one.why for one in decisions) == (name in CHOICES)

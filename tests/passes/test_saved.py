@@ -190,11 +190,19 @@ def test_what_backward_cannot_take_rounded_is_left(name):
 
 
 CAUSAL = torch.ones(128, 128, dtype=torch.bool).triu(1)
+DEAD = nn.Parameter(-1e6 * (torch.arange(128) % 9 == 0), requires_grad=False)
 HARD = {
     "added mask": lambda y, z, mask: torch.sigmoid(y + mask) * z,
     "filled mask": lambda y, z, mask: F.gelu(y.masked_fill(CAUSAL, -1e9)) * z,
     "mask from booleans": lambda y, z, mask: F.silu(y + CAUSAL * -1e9) * z,
     "scaled mask": lambda y, z, mask: torch.sigmoid((y + mask.clamp_min(-1e9)) * z.abs().add(1)),
+    "mask before SiLU": lambda y, z, mask: F.silu(y + mask.clamp_min(-1e9)) * 2,
+    "mask before Hardswish": lambda y, z, mask: F.hardswish(y + mask.clamp_min(-1e9)) * 2,
+    "mask from integers": lambda y, z, mask: (y + CAUSAL.long() * -(10**9)).relu().square() * z,
+    "mask from a quotient": lambda y, z, mask: (
+        torch.tanh(y - CAUSAL / 1e-6) * (y - CAUSAL / 1e-6).clamp_min(0) * z
+    ),
+    "dead channels": lambda y, z, mask: F.silu(y + DEAD) * F.gelu(z + DEAD),
     "cosine": lambda y, z, mask: F.cosine_similarity(y, z),
     "cosine by hand": lambda y, z, mask: (
         (y * z).sum(-1) * (y.square().sum(-1) * z.square().sum(-1)).rsqrt()
@@ -224,6 +232,9 @@ PRODUCERS = {
     "rows": lambda x, w: (x @ w.T).view(-1, 12, 8),
     "columns": lambda x, w: w @ x.T,
     "channels first": lambda x, w: F.conv1d(x.T[None], w[..., None]),
+    "half of the channels": lambda x, w: F.glu(F.conv1d(x.T[None], w.repeat(2, 1)[..., None]), 1),
+    "heads": lambda x, w: F.conv1d(x.T[None], w[..., None]).mT.reshape(1, -1, 3, 32) * 2,
+    "pixels": lambda x, w: F.conv2d(x.T.reshape(1, 8, 4, 50), w[..., None, None]),
 }
 
 

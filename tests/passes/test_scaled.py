@@ -331,6 +331,19 @@ def test_int8_costs_under_2_percent_on_hard_data(kind, cpu):
     assert_same(got, outputs_and_gradients(layer, inputs, amp), 0.02)
 
 
+@pytest.mark.parametrize("settings", [{}, {"weights": "int8"}], ids=str)
+@pytest.mark.parametrize("level", [100, 0])
+def test_readers_of_one_input_share_the_cost_of_their_differences(level, settings):
+    def both(x, *weights):
+        return [F.linear(x, one) for one in weights]
+
+    x, weights = torch.randn(64, 256), [weight(96, 256).requires_grad_(False) for _ in range(2)]
+    x[:, [7, 100]] *= level or 1
+    weights[0][:, [7, 100]] *= 1 / level if level else 0
+    got, _ = run(both, [x, *weights], matmul="int8", cpu=AMX_CPU, **settings)
+    assert_same(got, outputs_and_gradients(both, [x, *weights], amp), 0.03)
+
+
 def test_the_cost_model_leaves_a_small_product_and_guards_a_dynamic_one():
     record, layer = GraphRecord(), nn.Linear(1024, 1024)
     backend = interpreting(record, matmul="int8", cpu=UNPACKED)

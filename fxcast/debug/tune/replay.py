@@ -126,7 +126,7 @@ class Playback:
         side = int(self._is_weight(one.args[-1]))
         rows, weight = (left, right.T) if side else (right.T, left)
         if (view := one.args[side - 2]) not in self._rounded_weights:
-            factors = factors_for(weight, self._scheme)
+            factors = factors_for(self._scheme, weight)
             self._rounded_weights[view] = rounded(weight / factors, self._scheme), factors
         weight, factors = self._rounded_weights[view]
         rows = rounded(rows * factors, self._scheme)

@@ -85,7 +85,7 @@ class MeasuringInterpreter(fx.Interpreter):
             return []
         matrices[-1] = matrices[-1] if name == "linear" else matrices[-1].mT
         if scheme.is_balanced and matrices[0].shape[-1] == matrices[-1].shape[-1]:
-            factors = factors_for(matrices[-1].flatten(0, -2), scheme)
+            factors = factors_for(scheme, matrices[-1].flatten(0, -2))
             matrices = [*(one * factors for one in matrices[:-1]), matrices[-1] / factors]
         return matrices if option == "matmul" else matrices[-1:]
 
