@@ -5,6 +5,7 @@ Python's own manual, of which every fifth window is held out.
 """
 
 import argparse
+import copy
 import functools
 import statistics
 import warnings
@@ -15,7 +16,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+import fxcast
 from bench import convergence
+from fxcast.layers import layers_of
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -131,6 +134,37 @@ def _compare_gradients(recipes: Sequence[str]) -> None:
         print(name, *(f"{one} {error:.1%}" for one, error in errors.items()), sep=", ", flush=True)
 
 
+def _rounded_as_q4_0(model: nn.Module) -> None:
+    for layer in layers_of(model):
+        if not layer.is_head:
+            blocks = layer.matrix.reshape(-1, 32)
+            step = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
+            layer.matrix.copy_(((blocks / step).round().clamp(-8, 7) * step).view_as(layer.matrix))
+
+
+@torch.no_grad()
+def _compare_shrunk(_: Sequence[str]) -> None:
+    """The KL divergence from the fp32 model, on 2,048 tokens. Calibration takes 2,048 others."""
+    for name in (GPT2, SMOL):
+        windows = prose_windows(name)
+        held_out, batches = windows[::5][::6][:16], windows[1::5][::6][:16].split(4)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+        want = model(held_out).logits.log_softmax(-1)
+        ways: dict[str, Callable[[nn.Module], None]] = {
+            "plain rounding": _rounded_as_q4_0,
+            "int4": functools.partial(fxcast.shrink, format="int4"),
+            "int4, calibrated": functools.partial(
+                fxcast.shrink, format="int4", calibration=batches
+            ),
+            "int8": functools.partial(fxcast.shrink, format="int8"),
+        }
+        for label, change in ways.items():
+            change(changed := copy.deepcopy(model))
+            got = changed(held_out).logits.log_softmax(-1)
+            divergence = (want.exp() * (want - got)).sum(-1).mean()
+            print(f"{name}, {label}: {divergence:.4f}", flush=True)
+
+
 def _compare(run: Callable[..., float], cases: Sequence[object], recipes: Sequence[str]) -> None:
     plain = [run("bf16", case) for case in cases]
     print("| | " + " | ".join(map(str, cases)) + " |", "|---" * (len(cases) + 1) + "|", sep="\n")
@@ -145,6 +179,7 @@ _SECTIONS = {
     "scratch": functools.partial(_compare, _scratch, range(_SEEDS)),
     "fine_tune": functools.partial(_compare, _fine_tune, range(_SEEDS)),
     "gradients": _compare_gradients,
+    "shrunk": _compare_shrunk,
 }
 
 

@@ -1,4 +1,4 @@
-"""A chat model answers with its weights kept narrow: python examples/serve.py [keep | int8 | e4m3]
+"""A chat model answers with its weights kept narrow: python examples/serve.py [keep | int8 | int4]
 
 The pretrained weights (270 MB) are downloaded on the first run, which also compiles for minutes.
 """

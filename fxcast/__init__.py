@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from fxcast.quantization import Quantized, dequantize, quantize
     from fxcast.refreshing import refresh
     from fxcast.report import explain, explaining
+    from fxcast.saving.loading import load
+    from fxcast.saving.saving import save
+    from fxcast.shrinking import shrink
     from fxcast.watching import watch
 
 check_torch()
@@ -20,8 +23,11 @@ __all__ = [
     "dequantize",
     "explain",
     "explaining",
+    "load",
     "quantize",
     "refresh",
+    "save",
+    "shrink",
     "watch",
 ]
 
@@ -35,6 +41,9 @@ _HOMES = {
     "explain": "report",
     "explaining": "report",
     "watch": "watching",
+    "shrink": "shrinking",
+    "save": "saving.saving",
+    "load": "saving.loading",
 }
 
 

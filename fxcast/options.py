@@ -10,14 +10,18 @@ from typing import Any
 
 from fxcast import compat
 from fxcast.codegen.codec import check_wire
-from fxcast.codegen.quant.scheme import ROW_SCHEMES, SCALINGS, SCHEMES
+from fxcast.codegen.quant.scheme import ROW_SCHEMES, SCALINGS, SCHEMES, WEIGHT_SCHEMES
 from fxcast.passes.context import Options
 from fxcast.passes.pipeline import pass_names
 from fxcast.plan_file import format_named, read_plan
 
 NUMERICS = ("default", "strict")
 
-_FORMATS = {"matmul": [*SCHEMES], "weights": ["keep", *ROW_SCHEMES], "activations": [*ROW_SCHEMES]}
+_FORMATS = {
+    "matmul": [*SCHEMES],
+    "weights": ["keep", *WEIGHT_SCHEMES],
+    "activations": [*ROW_SCHEMES],
+}
 
 
 def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Options:
@@ -30,6 +34,8 @@ def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Option
     for name, choices in _FORMATS.items():
         if ours.get(name) is not None:
             ours[name] = format_named(ours[name], repr(name), choices)
+    if not ours.get("weights") and any(name == "int4" for _, name in ours["precision"]):
+        ours["weights"] = "keep"  # only a kept weight can have 4 bits
     if isinstance(ours.get("scaling"), str):
         ours["scaling"] = ours["scaling"].strip().lower()
     inductor_keys = compat.inductor_option_names() if given else []

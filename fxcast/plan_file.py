@@ -36,7 +36,7 @@ def format_named(given: object, where: str, choices: Collection[str]) -> str:
 def read_plan(given: object) -> tuple[tuple[str, str], ...]:
     from fxcast.codegen.quant.scheme import SCHEMES  # reading a dump must not import torch
 
-    place, choices = "'precision'", ("fp32", "bf16", "fp16", *SCHEMES)
+    place, choices = "'precision'", ("fp32", "bf16", "fp16", *SCHEMES, "int4")
     if isinstance(given, str | os.PathLike):
         place = f"the plan {os.fspath(given)!r}"
         given = _load(Path(given).expanduser(), place)

@@ -28,15 +28,19 @@ from torch.utils._python_dispatch import (
     _push_mode,
     is_traceable_wrapper_subclass,
 )
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["OpOverload", "tree_leaves"]
 
 _T = TypeVar("_T")
 
+_Subclass = TypeVar("_Subclass", bound=torch.Tensor)
+
 aten = torch.ops.aten
 
 CONVERT = torch.ops.prims.convert_element_type.default
+TO_COPY = aten._to_copy.default
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 AS_STRIDED = torch.ops.prims.as_strided
 DEVICE_PUT = torch.ops.prims.device_put.default
 UNSAFE_VIEW = aten._unsafe_view.default
@@ -517,6 +521,23 @@ def ends_at_a_break(graph: fx.Graph) -> bool:
     return bool(reason and reason.graph_break)
 
 
+def decomposed(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """For a subclass, which under `inference_mode` gets ops such as `linear` whole."""
+    return op.decompose(*args, **kwargs) if op._can_decompose() else NotImplemented
+
+
+def wrapper(
+    kind: type[_Subclass], shape: Any, strides: Any, dtype: torch.dtype, device: torch.device
+) -> _Subclass:
+    """A tensor of a subclass, without memory of its own."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    return make(kind, shape, strides=strides, dtype=dtype, device=device)  # type: ignore[no-any-return]
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return tree_map_only(torch.Tensor, function, tree)
+
+
 def real_input(node: fx.Node) -> torch.Tensor | None:
     """The tensor that an input of a Dynamo graph was in the call being compiled."""
     real = getattr(node.meta.get("grapharg"), "example", None)
@@ -558,7 +579,7 @@ def listing_ops(example: torch.Tensor) -> Iterator[list[tuple[OpOverload, Any, A
 
 
 def dtype_cast_to(op: OpOverload, kwargs: dict[str, Any]) -> torch.dtype | None:
-    return kwargs.get("dtype") if op is aten._to_copy.default else None
+    return kwargs.get("dtype") if op is TO_COPY else None
 
 
 def onednn_supports(dtype: torch.dtype) -> bool:

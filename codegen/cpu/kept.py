@@ -13,6 +13,7 @@ from fxcast.codegen.cpp_target import max_threads
 from fxcast.codegen.cpu import isa
 from fxcast.codegen.cpu.packed import PANEL, STEP, integer_engine
 from fxcast.codegen.cpu.templates import Argument, instance
+from fxcast.codegen.quant.scheme import Scheme
 
 _CODES = {torch.bfloat16: "bf16_pairs", torch.int8: "int8_quads", torch.float8_e4m3fn: "e4m3_quads"}
 
@@ -29,14 +30,28 @@ def lay_out(matrix: Tensor) -> Tensor:
     return units.permute(0, 3, 1, 4, 2).contiguous().flatten(1).view(matrix.dtype)
 
 
+def rows_of(panels: Tensor, rows: Tensor) -> Tensor:
+    """These rows of the matrix that `lay_out` was given, with its padding."""
+    units: Tensor = panels.view(torch.int32).unflatten(1, (-1, 2, 16, 16))
+    return units[rows // PANEL, :, rows % PANEL // 16, :, rows % 16].flatten(1).view(panels.dtype)
+
+
+def _nibble_rule() -> str:
+    if isa.has("avx512_vnni"):
+        return "QuadNibbles"
+    return "PlainNibbles" if isa.instruction_set() == "portable" else "PairNibbles"
+
+
 def bind(
-    function: str, like: Tensor, depth: int, stored: torch.dtype, hadamard: bool
+    function: str, like: Tensor, depth: int, scheme: Scheme, scales: torch.dtype
 ) -> Callable[..., Tensor]:
     """A function of kept.h, for results like `like`. It sums in fp32, and rounds once."""
     pairs = "Tiles<float>" if isa.has("amx_bf16") else "Vectors<PairDots>"
+    stored, hadamard = scheme.element, scheme.hadamard
     arguments: dict[str, tuple[Argument, ...]] = {
         "multiply_quantized": (integer_engine(), like.dtype),
         "multiply_digits": (integer_engine(), like.dtype, hadamard),
+        "multiply_nibbles": (_nibble_rule(), like.dtype, scales),
         "multiply_pairs": (pairs, _CODES[stored]),
         "multiply_floats": (_CODES[stored], like.dtype, hadamard),
     }

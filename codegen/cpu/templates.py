@@ -25,6 +25,7 @@ extern "C" void kernel(const {job}* job) {{ {function}<{arguments}>(*job); }}
 _HEADERS_AND_JOBS = {
     "multiply": ("gemm.h", "Product"),
     "pack": ("packing.h", "Packing"),
+    "multiply_nibbles": ("int4.h", "KeptProduct"),
     "survey": ("balance.h", "Survey"),
     "multiply_packed": ("packed_product.h", "PackedProduct"),
 }
@@ -43,7 +44,7 @@ def instance(function: str, *arguments: Argument) -> Launch:
 @functools.cache
 def _build(function: str, arguments: tuple[Argument, ...], instruction_set: str) -> Launch:
     flags = cpp_target.FLAGS[instruction_set]
-    if function == "multiply_floats" and instruction_set != "portable":
+    if function in ("multiply_floats", "multiply_nibbles") and instruction_set != "portable":
         flags = *flags, "-mfma", "-ffp-contract=fast"
     kernel = load_library(source(function, *arguments), flags).kernel
     kernel.restype = None

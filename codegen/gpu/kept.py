@@ -1,4 +1,4 @@
-"""The product of 16-bit rows and a weight of 8-bit codes, which a GPU decodes as it multiplies."""
+"""The product of 16-bit rows and a weight of codes, which a GPU decodes as it multiplies."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -11,6 +11,7 @@ from fxcast.codegen.formats import E4M3, Format
 from fxcast.codegen.gpu.conversions import conversions
 from fxcast.codegen.gpu.elementwise import hardware_of, load_module
 from fxcast.codegen.ir import require_format
+from fxcast.codegen.quant.nibbles import PER_WORD
 
 MULTIPLES = 32, 64
 """What the outputs and the depth of the codes must divide by. torch's 8-bit products take them."""
@@ -35,26 +36,48 @@ def kernel(rows, codes, scales, bias, result, count, depth, columns, padded_colu
     sums = tl.full((COLUMNS, ROWS), 0.0, tl.float32)
     for first in range(0, padded_depth, DEPTH):
         k = first + tl.arange(0, DEPTH)
-        has_code = (n[:, None] < padded_columns) & (k[None, :] < padded_depth)
-        code = tl.load(codes + n[:, None] * padded_depth + k[None, :], has_code, 0)
-        has_value = (m[None, :] < count) & (k[:, None] < depth)
+{load}        has_value = (m[None, :] < count) & (k[:, None] < depth)
         x = tl.load(rows + m[None, :] * depth + k[:, None], has_value, 0.0)
-        sums = tl.dot(({decoded} * (1 / HEADROOM)).to(x.dtype), x, sums)
-    sums = sums * tl.load(scales + n, n < columns)[:, None] * HEADROOM
-    if bias is not None:
+        sums = tl.dot(weight.to(x.dtype), x, sums)
+{scale}    if bias is not None:
         sums += tl.load(bias + n, n < columns)[:, None]
     has_result = (n[:, None] < columns) & (m[None, :] < count)
     rounded = sums.to(result.dtype.element_ty)
     tl.store(result + m[None, :] * columns + n[:, None], rounded, has_result)
 """
 
+_LOAD_BYTES = """\
+        has_code = (n[:, None] < padded_columns) & (k[None, :] < padded_depth)
+        code = tl.load(codes + n[:, None] * padded_depth + k[None, :], has_code, 0)
+        weight = {} * (1 / HEADROOM)
+"""
+_SCALE_ROWS = """\
+    sums = sums * tl.load(scales + n, n < columns)[:, None] * HEADROOM
+"""
+
+# nibbles.py describes the layout.
+_LOAD_NIBBLES = """\
+        panel, lane, has_column = (n // 32)[:, None], (n % 32)[:, None], n[:, None] < columns
+        w = (first // 8 + tl.arange(0, DEPTH // 8))[None, :]
+        b = (first // 32 + tl.arange(0, DEPTH // 32))[None, :]
+        words, blocks = padded_depth // 8, padded_depth // 32
+        word = tl.load(codes + (panel * words + w) * 32 + lane, has_column & (w < words), 0)
+        scale = tl.load(scales + (panel * blocks + b) * 32 + lane, has_column & (b < blocks), 0.0)
+        nibble = (word[:, :, None] >> 4 * tl.arange(0, 8)[None, None, :]) & 15
+        code = tl.reshape(nibble - 8, (COLUMNS, DEPTH // 32, 32)).to(tl.float32)
+        weight = tl.reshape(code * scale.to(tl.float32)[:, :, None], (COLUMNS, DEPTH))
+"""
+
 
 def source(codes: torch.dtype, hardware: Collection[Format]) -> str:
     """A module that defines `kernel`."""
-    if codes == torch.int8:
-        return _SOURCE.format(conversions="", decoded="code.to(tl.float32)")
-    assert require_format(codes) is E4M3
-    return _SOURCE.format(conversions=conversions([E4M3], hardware), decoded="decode_e4m3(code)")
+    if codes == torch.int32:
+        return _SOURCE.format(conversions="", load=_LOAD_NIBBLES, scale="")
+    needed, decoded = "", "code.to(tl.float32)"
+    if codes != torch.int8:
+        assert require_format(codes) is E4M3
+        needed, decoded = conversions([E4M3], hardware), "decode_e4m3(code)"
+    return _SOURCE.format(conversions=needed, load=_LOAD_BYTES.format(decoded), scale=_SCALE_ROWS)
 
 
 def arguments(
@@ -65,9 +88,10 @@ def arguments(
     count = rows.numel() // depth
     # With few rows, narrow tiles give every multiprocessor a share of the weight to read.
     tile = (16, 32, 256) if count <= 16 else (64, 64, 128) if count <= 256 else (128, 128, 64)
+    tile = (16, 32, 64) if rows.dtype == torch.float32 else tile  # to fit shared memory
     return -(-count // tile[0]) * -(-columns // tile[1]), {
         "rows": rows,
-        "codes": codes if codes.dtype == torch.int8 else codes.view(torch.uint8),
+        "codes": codes.view(torch.uint8) if codes.is_floating_point() else codes,
         "scales": scales,
         "bias": bias,
         "result": result,
@@ -75,15 +99,18 @@ def arguments(
         "depth": depth,
         "columns": columns,
         "padded_columns": codes.shape[0],
-        "padded_depth": codes.shape[1],
+        "padded_depth": codes.shape[1] * (PER_WORD if codes.dtype == torch.int32 else 1),
         **dict(zip(("ROWS", "COLUMNS", "DEPTH"), tile, strict=True)),
     }
 
 
 def bind(like: Tensor, *_: object) -> Callable[..., Tensor]:
-    """The product for results like `like`. The rows must be balanced and rotated already."""
+    """The product for results like `like`. The rows must be rotated already, if the weight is."""
 
-    def multiply(x: Tensor, codes: Tensor, scales: Tensor, _: None, bias: Tensor | None) -> Tensor:
+    def multiply(
+        x: Tensor, codes: Tensor, scales: Tensor, factors: Tensor | None, bias: Tensor | None
+    ) -> Tensor:
+        x = x if factors is None else (x * factors).to(x.dtype)
         result = x.new_empty(like.shape)
         programs, named = arguments(x, codes, scales, bias, result)
         if programs:

@@ -14,7 +14,7 @@ from fxcast.codegen.cpu.packed import LONGEST_INT32_SUM
 from fxcast.codegen.gpu import kept as gpu_kept
 from fxcast.codegen.products import kernels
 from fxcast.codegen.products.hardware import Hardware, Has
-from fxcast.codegen.quant.scheme import BLOCK, SCHEMES, Scheme, scheme_for
+from fxcast.codegen.quant.scheme import BLOCK, INT4, SCHEMES, Scheme, scheme_for
 
 
 class Right(enum.Enum):
@@ -58,6 +58,7 @@ _LINES, _TILES = ([scheme_for("e4m3", "block", is_weight)] for is_weight in (Fal
 _MX = [SCHEMES["mxfp8"]]
 _BF16 = [Scheme.plain(torch.bfloat16)]
 _16_BIT = *_BF16, Scheme.plain(torch.float16)
+_WIDE = *_16_BIT, Scheme.plain(torch.float32)
 _CODES = _E4M3_ROWS, _INT8_ROWS, _ROTATED
 _SCALED_MM = "torch._scaled_mm"
 
@@ -86,13 +87,15 @@ TABLE = [
     Kernel("torch._scaled_grouped_mm", Has.FP8_STACKS, [_E4M3_ROWS], [_E4M3_ROWS],
            kernels.in_scaled_grouped_mm, (16, 16), takes=Right.STACK),
 
-    Kernel("fxcast's Triton kernel", Has.GPU, _16_BIT, _CODES, gpu_kept.bind, takes=Right.KEPT),
+    Kernel("fxcast's Triton kernel", Has.GPU, _WIDE, [*_CODES, INT4], gpu_kept.bind,
+           takes=Right.KEPT),
+    _kept("multiply_nibbles", Has.CPU, _WIDE, [INT4]),
     _kept("multiply_quantized", Has.CPU, [_ROTATED], [_ROTATED]),
-    _kept("multiply_digits", Has.VNNI, _16_BIT, _INT8, longest_sum=LONGEST_INT32_SUM),
+    _kept("multiply_digits", Has.VNNI, _WIDE, _INT8, longest_sum=LONGEST_INT32_SUM),
     _kept("multiply_pairs", Has.BF16_DOTS, _BF16, _BF16),
     # Fewer rows decode faster in registers, and rotated ones would lose bits in bf16.
     _kept("multiply_pairs", Has.BF16_DOTS, _BF16, [_E4M3_ROWS, _INT8_ROWS], fewest_rows=3),
-    _kept("multiply_floats", Has.CPU, _16_BIT, [*_BF16, *_CODES]),
+    _kept("multiply_floats", Has.CPU, _WIDE, [*_BF16, *_CODES]),
 ]
 # fmt: on
 

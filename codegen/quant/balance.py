@@ -53,8 +53,8 @@ def _octaves(of_columns: Tensor) -> Tensor:
     return levels - levels.clamp(typical, typical + _LOUDEST_LEFT)
 
 
-def factors_for(scheme: Scheme, *weights: Tensor) -> Tensor:
-    """The `channel_factors` of matrices that have a row for each output, or ones."""
-    if not (scheme.is_balanced and weights[0].numel()):
-        return weights[0].new_ones(weights[0].shape[1], dtype=torch.float32)
-    return channel_factors(*(energies(one, magnitudes(one)) for one in weights))
+def factors_for(scheme: Scheme, weight: Tensor) -> Tensor:
+    """The `channel_factors` of a matrix that has a row for each output, or ones."""
+    if not (scheme.is_balanced and weight.numel()):
+        return weight.new_ones(weight.shape[1], dtype=torch.float32)
+    return channel_factors(energies(weight, magnitudes(weight)))

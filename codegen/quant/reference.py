@@ -40,7 +40,10 @@ def quantize(
     if height and width:
         blocks = blocks.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
         steps = [[-3, -1]]
-    scales = scales_for(_amax(blocks, steps), scheme)
+    if scheme.scale is Scale.SIGNED_BF16:
+        scales = _signed_scales(blocks, scheme)
+    else:
+        scales = scales_for(_amax(blocks, steps), scheme)
     scaled = _over(blocks, scales, scheme)
     if scheme.companded:
         root = (scaled.abs() * scheme.largest**3).sqrt().sqrt()
@@ -115,8 +118,15 @@ def scales_for(amax: Tensor, scheme: Scheme) -> Tensor:
 
 def to_codes(scaled: Tensor, scheme: Scheme) -> Tensor:
     # A value that is computed or restored a second time may pass its amax.
-    clamped = scaled.clamp(-scheme.largest, scheme.largest)
+    clamped = scaled.clamp(scheme.lowest, scheme.largest)
     return (clamped if scheme.element.is_floating_point else clamped.round()).to(scheme.element)
+
+
+def _signed_scales(blocks: Tensor, scheme: Scheme) -> Tensor:
+    """Integers have one code more below 0 than above, which a scale's sign puts to use."""
+    low, high = blocks.aminmax(dim=-1, keepdim=True)
+    scales = torch.where(high >= -low, high, low) / scheme.lowest
+    return torch.where(scales.abs() < FP32.smallest_normal, FP32.smallest_normal, scales).bfloat16()
 
 
 def _amax(blocks: Tensor, steps: list[list[int]]) -> Tensor:

@@ -15,6 +15,7 @@ class Scale(enum.Enum):
 
     FP32 = "amax * (1 / largest), and values are multiplied by 1 / scale"
     FP32_DIVIDED = "amax / largest, and values are divided, as stored compression states assume"
+    SIGNED_BF16 = "the value with the amax, over the lowest code"
     E8M0 = "amax / largest, rounded up to a power of two, as a biased exponent in a byte"
 
 
@@ -26,6 +27,8 @@ class Scheme:
     block: tuple[int | None, int | None] = (1, None)
     """The rows and the columns that share a scale. None stands for all of them."""
     scale: Scale | None = Scale.FP32
+    bits: int = 8
+    """Of a code. Fewer than the element has are held in it one by one, until they are stored."""
     hadamard: bool = False
     """Whether each row is rotated first."""
     companded: bool = False
@@ -35,12 +38,17 @@ class Scheme:
 
     @classmethod
     def plain(cls, dtype: torch.dtype) -> "Scheme":
-        return cls(dtype_name(dtype), dtype, scale=None)
+        return cls(dtype_name(dtype), dtype, scale=None, bits=8 * dtype.itemsize)
 
     @property
     def largest(self) -> float:
-        info = torch.finfo if self.element.is_floating_point else torch.iinfo
-        return float(info(self.element).max)
+        if self.element.is_floating_point:
+            return float(torch.finfo(self.element).max)
+        return 2.0 ** (self.bits - 1) - 1
+
+    @property
+    def lowest(self) -> float:
+        return -self.largest - (self.scale is Scale.SIGNED_BF16)
 
     @property
     def least(self) -> float:
@@ -86,7 +94,12 @@ SCHEMES = _named(
 """Those of the option "matmul", and of plans."""
 
 ROW_SCHEMES = _named(*(one for one in SCHEMES.values() if not one.is_blockwise))
-"""Those of the options "weights" and "activations"."""
+"""Those of the option "activations"."""
+
+INT4 = Scheme("int4", torch.int8, (1, 32), Scale.SIGNED_BF16, bits=4)
+
+WEIGHT_SCHEMES = _named(*ROW_SCHEMES.values(), INT4)
+"""Those of the option "weights", and of `shrink`."""
 
 # With one scale for a whole gradient, most of an embedding's entries would flush to zero.
 WIRES = _named(

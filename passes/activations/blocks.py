@@ -15,7 +15,7 @@ from fxcast.passes.compat import aten
 from fxcast.passes.graph import nodes
 from fxcast.passes.graph.nodes import operand, value
 
-_NARROWEST = 32
+_NARROWEST, _FEWEST_CHANNELS = 32, 16
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Blocks:
             and dim in (1, None)
             and any(value(one).dim() == 4 for one in convolutions)
         ):
-            has_few = compat.example_size(tensor.shape[1]) < _NARROWEST
+            has_few = compat.example_size(tensor.shape[1]) < _FEWEST_CHANNELS
             return cls(
                 tensor, [0, 2, 3, 1], tensor.shape[1:].numel() if has_few else tensor.shape[1], 1
             )

@@ -5,7 +5,7 @@ import functools
 from torch import fx
 
 from fxcast.codegen.products.hardware import Has
-from fxcast.codegen.quant.scheme import SCHEMES
+from fxcast.codegen.quant.scheme import SCHEMES, WEIGHT_SCHEMES
 from fxcast.passes import compat
 from fxcast.passes.activations.blocks import Blocks
 from fxcast.passes.activations.roles import exact_by_role
@@ -43,7 +43,7 @@ class Savable:
             return "it is small, or its size depends on the data"
         if base in self.weights:
             return "it is a weight, or is computed from weights alone"
-        if (format := origin_of(base).format) and format not in SCHEMES:
+        if (format := origin_of(base).format) and format not in (*SCHEMES, *WEIGHT_SCHEMES):
             return f"'precision' says {format}"
         if why := next((one.why_exact for one in each if one.why_exact), self._exact.get(base)):
             return why

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, fx
 
 from fxcast.codegen.formats import dtype_name, format_named
-from fxcast.codegen.quant.scheme import SCHEMES
+from fxcast.codegen.quant.scheme import SCHEMES, WEIGHT_SCHEMES
 from fxcast.passes import compat
 from fxcast.passes.context import Context
 from fxcast.passes.decision import Decision, decide
@@ -86,7 +86,7 @@ def _operands(node: fx.Node) -> list[Tensor]:
 def _planned_dtype(node: fx.Node, is_written: bool) -> torch.dtype | None:
     """The format of the call's module, if that changes what the call computes."""
     name = origin_of(node).format if node.op.startswith("call_") else ""
-    if not name or name in SCHEMES or compat.only_runs_subgraphs(node):
+    if not name or name in (*SCHEMES, *WEIGHT_SCHEMES) or compat.only_runs_subgraphs(node):
         return None
     dtype = format_named(name).dtype
     differs = any(_is_narrow(one) and one.dtype != dtype for one in tensors_of(node))

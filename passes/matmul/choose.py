@@ -44,5 +44,7 @@ def _choose(graph: fx.Graph, default: str | None) -> Iterator[Decision]:
             mark(call, origin._replace(codes=codes))
             continue
         if why and is_product(call):
-            dtype = origin.format if codes not in SCHEMES else dtype_name(example(call).dtype)
+            dtype = (
+                dtype_name(example(call).dtype) if codes in (*SCHEMES, "int4") else origin.format
+            )
             yield decide(call, Verdict.DECLINED, f"product left in {dtype}", why)

@@ -12,18 +12,21 @@ from fxcast.codegen.custom_ops import define
 from fxcast.codegen.formats import dtype_name
 from fxcast.codegen.products.hardware import this_cpu, this_gpu
 from fxcast.codegen.products.table import Right, kernel_for
-from fxcast.codegen.quant.scheme import SCHEMES, Scheme
+from fxcast.codegen.quant.scheme import INT4, SCHEMES, Scheme
 from fxcast.passes import compat
 
 
 def _product(
     rows: Tensor, weight: Tensor, scales: Any, factors: Any, bias: Any, *how: Any
 ) -> Tensor:
-    multiply = _chosen(rows.is_cpu, rows.shape, rows.dtype, weight.dtype, *how)
+    scale_dtype = None if scales is None else scales.dtype
+    multiply = _chosen(rows.is_cpu, rows.shape, rows.dtype, weight.dtype, scale_dtype, *how)
     return multiply(rows.contiguous(), weight, scales, factors, bias)  # type: ignore[no-any-return]
 
 
 def kept_scheme(stored: torch.dtype, hadamard: bool) -> Scheme:
+    if stored == torch.int32:
+        return INT4
     return replace(SCHEMES.get(dtype_name(stored), Scheme.plain(stored)), hadamard=hadamard)
 
 
@@ -33,6 +36,7 @@ def _chosen(
     shape: torch.Size,
     dtype: torch.dtype,
     stored: torch.dtype,
+    scale_dtype: torch.dtype | None,
     columns: int,
     hadamard: bool,
     quantizes_from: int | None,
@@ -42,7 +46,7 @@ def _chosen(
     hardware = this_cpu() if is_cpu else this_gpu()
     kernel = kernel_for(hardware, left, right, Right.KEPT, count, shape[-1])
     like = torch.empty(*shape[:-1], columns, dtype=dtype, device="meta")
-    return kernel.run(like, shape[-1], stored, hadamard)
+    return kernel.run(like, shape[-1], right, scale_dtype)
 
 
 KEPT_PRODUCT = define(

@@ -11,11 +11,9 @@ from torch import Tensor
 
 from fxcast.codegen.cpu import kept as cpu_kept
 from fxcast.codegen.formats import dtype_name
-from fxcast.codegen.gpu.kept import MULTIPLES
-from fxcast.codegen.quant.balance import factors_for
-from fxcast.codegen.quant.reference import quantize
 from fxcast.codegen.quant.scheme import Scheme
 from fxcast.passes import compat
+from fxcast.passes.weights.coded import encode
 
 Parts = Sequence[Tensor | None]
 
@@ -35,8 +33,7 @@ class PlainCopy:
 class Matrix:
     """Weights side by side, with a row for each output. The parts are each one's matrix and bias.
 
-    It makes the weight, its scales if it has 8 bits, the factors for the rows if it is balanced,
-    and the bias if there is any.
+    It makes the weight or the parts of its `Coded`, and the bias if there is any.
     """
 
     dtype: torch.dtype
@@ -44,20 +41,17 @@ class Matrix:
     scheme: Scheme | None
     is_packed: bool
     """Whether it is laid out for our CPU kernels."""
+    is_centred: bool = False
 
     def make(self, parts: Parts) -> list[Tensor]:
         matrices = [one for one in parts[::2] if one is not None]
-        joined = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
         if self.scheme:
-            multiples = (1, 1) if self.is_packed else MULTIPLES
-            factors = [factors_for(self.scheme, *matrices)] if self.scheme.is_balanced else []
-            balanced = joined / factors[0] if factors else joined
-            weight, scales = quantize(balanced, self.scheme, multiples=multiples)
-            weight, rest = weight.contiguous(), [scales.squeeze(1), *factors]
+            how = {"is_balanced": self.scheme.is_balanced, "is_centred": self.is_centred}
+            coded = encode(self.scheme, *matrices, **how).laid_out()
+            weight, *rest = (one for one in coded if one is not None)
         else:
-            weight, rest = joined.to(self.dtype, copy=True).contiguous(), []
-        if self.is_packed:
-            weight = cpu_kept.lay_out(weight)
+            weight, rest = torch.cat([one.to(self.dtype) for one in matrices]).contiguous(), []
+            weight = cpu_kept.lay_out(weight) if self.is_packed else weight
         if any(bias is not None for bias in parts[1::2]):
             pairs = zip(matrices, parts[1::2], strict=True)
             biases = [one.new_zeros(len(one)) if bias is None else bias for one, bias in pairs]

@@ -1,6 +1,6 @@
 """In inference, read each weight from a copy that is kept between calls.
 
-The copy is cast, laid out for the device's fastest product, and with "int8" or "e4m3" quantized. It
+The copy is cast, laid out for the device's fastest product, and, if asked for, quantized. It
 is a further input of the graph, which `supplier` fills. Products that share their rows become one:
 
     q = linear(x, wq)                   qk = kept_product(x.to(bf16), kept)
@@ -16,7 +16,7 @@ import torch
 from torch import fx
 
 from fxcast.codegen.formats import dtype_name
-from fxcast.codegen.quant.scheme import ROW_SCHEMES
+from fxcast.codegen.quant.scheme import WEIGHT_SCHEMES
 from fxcast.passes import compat
 from fxcast.passes.autocast.fold import states
 from fxcast.passes.context import Context
@@ -88,7 +88,7 @@ def _narrow_dtype(call: fx.Node) -> torch.dtype | None:
 def _objection(call: fx.Node, dtype: torch.dtype, weights: Weights, asked: str) -> str | None:
     origin = origin_of(call)
     format = origin.format or (origin.codes if asked == "keep" else "")
-    if format and format not in (*ROW_SCHEMES, dtype_name(dtype)):
+    if format and format not in (*WEIGHT_SCHEMES, dtype_name(dtype)):
         return f"{'precision' if origin.format else 'matmul'!r} says {format}"
     if not all(compat.is_plain(one) for node in call.all_input_nodes for one in tensors_of(node)):
         return "an operand is sparse, or a subclass of Tensor such as DTensor"
@@ -115,7 +115,7 @@ def _keep_casts(
         is_cast = node in cast_by_the_call or example(node).dtype == dtype
         if is_cast and weights.stored(weights.found[node]).dtype != dtype:
             why = "cast once"
-            if context.options.weights in ROW_SCHEMES and example(node).dim() > 1:
-                why += "; only linear, addmm and @ read 8-bit weights"
+            if context.options.weights in WEIGHT_SCHEMES and example(node).dim() > 1:
+                why += "; only linear, addmm and @ read quantized weights"
             (copy,) = editor.request(call, PlainCopy(dtype), (weights.found[node],), why)
             call.replace_input_with(node, copy)

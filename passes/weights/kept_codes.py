@@ -45,7 +45,7 @@ def kept_codes(graph: fx.Graph, context: Context) -> list[Decision]:
             rows = build.inlined(_prepared, rows, factors, hadamard) if factors else rows
             node.args = rows, codes, scales, None, *rest, False, None
         what = "product in 8 bits" if is_many else "weight decoded in the product"
-        decisions.append(decide(node, Verdict.REWRITTEN, what, "its weight is kept in 8 bits"))
+        decisions.append(decide(node, Verdict.REWRITTEN, what, "its weight is kept as codes"))
     return decisions
 
 

@@ -9,12 +9,13 @@ from torch import fx
 
 from fxcast.codegen.cpu.packed import LONGEST_INT32_SUM
 from fxcast.codegen.products.table import why_emulated, why_slow
-from fxcast.codegen.quant.scheme import ROW_SCHEMES, Scheme, scheme_for
+from fxcast.codegen.quant.scheme import INT4, WEIGHT_SCHEMES, Scheme, scheme_for
 from fxcast.passes.context import Context
 from fxcast.passes.graph.nodes import example
 from fxcast.passes.graph.origin import origin_of
 from fxcast.passes.graph.roles import ROUTER
 from fxcast.passes.runtime.kept_ops import KEPT_PRODUCT
+from fxcast.passes.weights.coded import HEAD, plus_means
 from fxcast.passes.weights.editor import Editor
 from fxcast.passes.weights.forms import Matrix
 from fxcast.passes.weights.sources import Step, Weight, Weights
@@ -69,19 +70,20 @@ def choose_form(linear: Linear, context: Context) -> Choice:
     options, origin, result = context.options, origin_of(linear.call), example(linear.call)
     # Beside 8-bit weights and without "matmul", a plan's formats are only those of the weights.
     product = origin.codes if options.matmul or options.weights == "keep" else ""
-    name = origin.format or (options.weights if options.weights in ROW_SCHEMES else product)
+    name = origin.format or (options.weights if options.weights in WEIGHT_SCHEMES else product)
     why_no_kernels = context.machine.why_no_kernels(result.device)
-    scheme, least, note = None, None, ""
-    if name in ROW_SCHEMES and origin.is_head and not origin.format:
-        note = "; it is the vocabulary head, where 8 bits cost much"
-    elif name in ROW_SCHEMES and origin.is_router:
-        note = f"; {ROUTER}"
-    elif name in ROW_SCHEMES and why_no_kernels:
-        note = f"; it stays in 16 bits, since {why_no_kernels}"
-    elif name in ROW_SCHEMES:
-        scheme = ROW_SCHEMES[name]
+    has_vectors = context.machine.instruction_set != "portable" and not why_no_kernels
+    scheme, least, note = WEIGHT_SCHEMES.get(name), None, ""
+    if scheme and origin.is_router:
+        scheme, note = None, f"; {ROUTER}"
+    elif scheme and why_no_kernels:
+        scheme, note = None, f"; it stays in 16 bits, since {why_no_kernels}"
+    elif scheme is INT4 and result.is_cpu and not has_vectors:
+        scheme, note = None, "; it stays in 16 bits, since int4 would be slower on this CPU"
+    elif scheme and origin.is_head and not origin.format:
+        scheme, note = HEAD, "; it is the vocabulary head, which takes int8 with centred columns"
     hardware = context.machine.hardware_of(result)
-    if scheme and product:
+    if scheme and product and scheme is not INT4:
         if why := _why_rows_stay(linear, scheme, product, context):
             note = f"; the rows stay in 16 bits, since {why}"
         else:
@@ -90,9 +92,9 @@ def choose_form(linear: Linear, context: Context) -> Choice:
             )
             scheme = scheme_for(name)
             note = f"; from {least} rows on, they are {name} too"
-    has_vectors = context.machine.instruction_set != "portable" and not why_no_kernels
     gains = bool(scheme) or (result.dtype == torch.bfloat16 and has_vectors)
-    form = Matrix(result.dtype, scheme, is_packed=gains and not hardware.is_gpu)
+    is_centred = bool(scheme and origin.is_head and scheme is not INT4)
+    form = Matrix(result.dtype, scheme, gains and not hardware.is_gpu, is_centred)
     layout = "packed for our kernels" if form.is_packed else "a row for each output"
     return Choice(form, least, layout + note)
 
@@ -121,6 +123,7 @@ def keep_matrix(editor: Editor, group: list[Linear], choice: Choice) -> None:
     weight, *rest = editor.request(first.call, form, parts, choice.why + beside)
     scales = rest.pop(0) if form.scheme else None
     factors = rest.pop(0) if form.scheme and form.scheme.is_balanced else None
+    means = rest.pop(0) if form.is_centred else None
     bias, columns = rest[0] if rest else None, sum(one.shape[0] for one in group)
     rows = editor.cast(first.call, first.rows, form.dtype)
     if is_plain:
@@ -128,6 +131,8 @@ def keep_matrix(editor: Editor, group: list[Linear], choice: Choice) -> None:
     else:
         how = columns, bool(form.scheme and form.scheme.hadamard), choice.quantizes_from
         result = editor.add(first.call, KEPT_PRODUCT, rows, weight, scales, factors, bias, *how)
+    if means:
+        result = editor.add(first.call, plus_means, result, rows, means)
     start = 0
     for one in group:
         own = result

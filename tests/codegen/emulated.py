@@ -1,7 +1,7 @@
 """Tests the AVX-512 kernels on a CPU that has only AVX2: python -m tests.codegen.emulated
 
-The compiler splits 512-bit arithmetic in two, and the six 512-bit instructions that simd.h names
-are written out below. So all but those six runs as it would, and the sanitizers see every access.
+The compiler splits 512-bit arithmetic in two, and the 512-bit instructions that the headers name,
+AMX apart, are written out below. So all else runs as it would, and the sanitizers see every access.
 Arguments, such as `-m tests.codegen.exhaustive`, are Python's, and replace the default tests.
 """
 
@@ -27,10 +27,34 @@ STAND_INS = {
     'FXCAST_ASM(U16, "vinserti64x4 $1, %2, %g1, %0", "x"(low), "x"(high))': (
         "({ const HalfU16 both[] = {low, high}; read<U16>(both); })"
     ),
+    'FXCAST_ASM(I16, "vpmaddubsw %2, %1, %0", "v"(a), "v"(b))': (
+        "I16(U16(a) & 255) * (I16(b) << 8 >> 8) + I16(U16(a) >> 8) * (I16(b) >> 8)"
+    ),
+    'FXCAST_ASM(I32, "vpmaddwd %2, %1, %0", "v"(x), "v"(I16{} + 1))': (
+        "(I32(U32(x) << 16) >> 16) + (I32(x) >> 16)"
+    ),
     "struct Floats {": "typedef _Float16 Halves __attribute__((vector_size(32)));\nstruct Floats {",
 }
 
+DOTS = {
+    'asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(right), "v"(left));': (
+        "for (int at = 0; at < 32; at += 8) sum = I32(U32(sum) + U32("
+        "I32(U32(right) >> at & 255) * (I32(U32(left) << (24 - at)) >> 24)));"
+    ),
+    'asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(right), "v"(left));': (
+        "sum += F32(U32(right) << 16) * F32(U32(left) << 16)"
+        " + F32(U32(right) >> 16 << 16) * F32(U32(left) >> 16 << 16);"
+    ),
+}
+
 EDITS = [
+    *(("codegen/cpu/include/engines.h", old, new) for old, new in DOTS.items()),
+    ("codegen/cpu/include/int4.h", 'asm("" : "+v"(sum));', ""),
+    (
+        "codegen/cpu/isa.py",
+        "torch.cpu.get_capabilities().get(extension, False)",
+        '"avx512" in extension',
+    ),
     *(("codegen/cpu/include/simd.h", old, new) for old, new in STAND_INS.items()),
     (
         "codegen/cpp_target.py",

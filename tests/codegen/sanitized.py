@@ -14,7 +14,9 @@ from fxcast.codegen.block_job import Codes, Piece, Pieces
 from fxcast.codegen.cpu import gemm, isa, kept, packed
 from fxcast.codegen.proofs import Proofs
 from fxcast.codegen.quant.reference import quantize
+from fxcast.codegen.quant.scheme import INT4
 from fxcast.passes.runtime.kept_ops import KEPT_PRODUCT, kept_scheme
+from fxcast.passes.weights.coded import encode
 from tests.codegen import oracle
 
 LENGTHS = [1, 3, 15, 17, 31, 33, 63, 65, 127, 129, 1001, 70_001]
@@ -98,6 +100,9 @@ def kept_products():
             weight, scales = quantize(weight, kept_scheme(codes, bool(least)))
         factors = tensor(size, torch.float32, 1) if codes == torch.int8 else None
         KEPT_PRODUCT(x, kept.lay_out(weight), scales, factors, bias, size, bool(least), least)
+        KEPT_PRODUCT(
+            x, *encode(INT4, torch.ones(size, size)).laid_out()[:3], bias, size, False, None
+        )
 
 
 def overrun():

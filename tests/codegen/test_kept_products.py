@@ -6,11 +6,12 @@ import torch.nn.functional as F
 
 from fxcast.codegen.cpu import kept
 from fxcast.codegen.quant.reference import quantize
-from fxcast.codegen.quant.scheme import ROW_SCHEMES, scheme_for
+from fxcast.codegen.quant.scheme import INT4, ROW_SCHEMES, scheme_for
 from fxcast.passes.runtime import kept_ops
+from fxcast.passes.weights.coded import encode
 from tests import recipes
 from tests.codegen.oracle import CPUS, OWN_CPU, limit_cpu
-from tests.eager import BF16, FP16, assert_same
+from tests.eager import BF16, FP16, FP32, assert_same
 
 pytestmark = pytest.mark.usefixtures("three_threads")
 
@@ -96,3 +97,21 @@ def test_what_is_not_finite_stays_so_and_zeros_give_zeros(name, special):
 def test_a_result_overflows_only_if_its_value_does(name):
     x, w = (torch.randn(5, 256) * 3e37).to(BF16), torch.randn(40, 256) * 1e-6
     assert_same(product(x, w, name=name), F.linear(x.float(), w).to(BF16), 0.04)
+
+
+@pytest.mark.usefixtures("any_cpu")
+@pytest.mark.parametrize(("dtype", "scales"), [(BF16, BF16), (FP16, FP16), (FP32, FP32)], ids=str)
+@pytest.mark.quick(dtype=[BF16])
+def test_4_bit_weights_meet_rows_in_blocks_of_int8(dtype, scales):
+    for rows, depth, columns in SIZES:
+        x, bias = torch.randn(rows, depth).to(dtype), torch.randn(columns)
+        x[1:2], x[2:3, -1], x[3:4] = 0, torch.nan, 60_000 if dtype == FP16 else 1e36
+        coded = encode(INT4, torch.randn(columns, depth) / depth)
+        coded = coded._replace(scales=coded.scales.to(scales))
+        blocks = F.pad(x, (0, -depth % 32)).view(-1, 32)
+        a = recipes.rounded(blocks, "int8", "row") if rows else blocks.double()
+        b = coded.values().double()
+        want = F.linear(a.view(rows, b.shape[1]), b, bias.double()).to(dtype)
+        got = kept_ops.KEPT_PRODUCT(x, *coded.laid_out()[:3], bias, columns, False, None)
+        for part in (slice(3), slice(3, 4), slice(4, None)):
+            assert_same(got[part], want[part], A_FEW_ROUNDINGS)

@@ -8,7 +8,7 @@ from torch.testing._internal.common_quantized import to_mxfp
 
 import fxcast
 from fxcast.codegen.quant.reference import dequantize, quantize, rounded
-from fxcast.codegen.quant.scheme import SCHEMES, WIRES, scheme_for
+from fxcast.codegen.quant.scheme import INT4, SCHEMES, WIRES, scheme_for
 from tests import recipes
 from tests.eager import relative_error
 
@@ -75,3 +75,13 @@ def test_companded_codes_keep_small_values_beside_a_large_one(ratio, error):
     x[:, 0] = ratio
     got = rounded(x, replace(SCHEMES["int8"], companded=True))
     assert relative_error(got[:, 1:], x[:, 1:]) < error
+
+
+def test_int4_gives_the_value_with_the_amax_the_lowest_code():
+    x = of_all_magnitudes()[40:280]
+    blocks = x.view(-1, 32)
+    step = (blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8).bfloat16()
+    assert torch.equal(rounded(x, INT4), ((blocks / step).round().clamp(-8, 7) * step).view_as(x))
+    special = rounded(torch.tensor([[0.0, 0], [1, torch.inf], [torch.nan, 1]]), INT4)
+    assert special[0].tolist() == [0, 0]
+    assert not special[1:].isfinite().any()

@@ -108,6 +108,8 @@ def _kernel_for(op, stand_ins):
         compute = functools.partial(_ended, op)
     elif op is aten.histc.default:
         compute = _histogram
+    elif op is aten.remainder.Tensor:
+        compute = torch.remainder  # the op itself takes no number from Python
     elif op in stand_ins:
         compute = stand_ins[op]
     elif op not in _MIXING_DTYPES and has_kernel(op.name(), "CPU"):

@@ -4,10 +4,13 @@ import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fxcast
 from bench.layers import GatedMLP, stepper
+from fxcast.codegen.quant.reference import rounded
+from fxcast.codegen.quant.scheme import INT4
 from tests import recipes
 from tests.eager import BF16, amp, assert_same, fxcast_compile, outputs_and_gradients
 from tests.gpu.fixtures import on_gpus
@@ -22,8 +25,8 @@ TO_A_ROUNDING = 2**-8
     "weights, matmul",
     [
         (name, weights, matmul)
-        for name, weights in itertools.product(MODELS, ("keep", "int8", "e4m3"))
-        for matmul in dict.fromkeys([None, weights if weights != "keep" else None])
+        for name, weights in itertools.product(MODELS, ("keep", "int8", "e4m3", "int4"))
+        for matmul in dict.fromkeys([None, weights if weights in ("int8", "e4m3") else None])
         if (name, matmul) != ("A100", "e4m3")
     ],
     quick=[("H100", "keep", None), ("A100", "int8", "int8")],
@@ -35,6 +38,8 @@ def test_kept_weights_serve_any_number_of_rows(gpu, weights, matmul):
     def reference(x):
         if weights == "keep":
             return layer(x)
+        if weights == "int4":
+            return F.linear(x, rounded(layer.weight, INT4), layer.bias)
         if matmul and len(x) >= 128:
             return recipes.linear(x, *layer.parameters(), recipe=(matmul, "row"))
         x, weight = recipes.balanced(x.to(BF16), layer.weight, weights)

@@ -13,7 +13,7 @@ from fxcast.codegen.products.kernels import warn_of_emulation
 from fxcast.passes.verdicts import Verdict
 from fxcast.passes.weights import stamps
 from tests import recipes
-from tests.eager import BF16, FP16, amp, assert_same, no_weight_cache
+from tests.eager import BF16, FP16, amp, assert_same, no_weight_cache, relative_error
 from tests.mutants import Mutant
 from tests.tracing import Traced
 
@@ -248,15 +248,51 @@ class LanguageModel(nn.Module):
 @pytest.mark.parametrize(
     ("plan", "kept"),
     [
-        ((), ["int8", "int8", "bf16"]),
+        ((), ["int8", "int8", "int8"]),
         ((("lm_head", "e4m3"), ("down", "bf16")), ["int8", "bf16", "e4m3"]),
-        ((("down", "fp32"),), ["int8", "bf16"]),
+        ((("down", "fp32"),), ["int8", "int8"]),
+        ((("lm_head", "bf16"),), ["int8", "int8", "bf16"]),
     ],
 )
 def test_a_plan_and_the_rule_for_the_head_apply(plan, kept):
     got, want, decisions = run(LanguageModel(), torch.arange(7), weights="int8", precision=plan)
     assert [one.what[-4:] for one in decisions if one.verdict is Verdict.KEPT] == kept
     assert_same(got, want, 0.05)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"weights": "int4"}, {"weights": "keep", "precision": (("[ud]*", "int4"),)}],
+    ids=str,
+)
+def test_int4_is_kept_for_all_but_the_head(settings):
+    got, want, decisions = run(LanguageModel(), torch.arange(7), **settings)
+    head = "bf16" if "precision" in settings else "int8"
+    assert [one.what[-4:] for one in decisions if one.verdict is Verdict.KEPT] == [
+        "int4",
+        "int4",
+        head,
+    ]
+    assert 0.01 < relative_error(got, want) < 0.12
+
+
+def test_a_cpu_without_a_kernel_for_int4_keeps_16_bits():
+    inputs = torch.randn(3, 64), weight(8, 64)
+    got, want, (decision,) = run(F.linear, *inputs, weights="int4", instruction_set="portable")
+    assert "int4 would be slower" in decision.why
+    assert_same(got, want, SUMS_IN_ANOTHER_ORDER)
+
+
+def test_a_heads_common_part_costs_its_codes_no_precision():
+    model, ids = LanguageModel(), torch.arange(7)
+    with torch.no_grad():
+        model.lm_head.weight += 10 * torch.tensor([1.0, -1]).repeat(8)
+        model.down.weight[1::2], model.down.bias[1::2] = (
+            model.down.weight[::2],
+            model.down.bias[::2],
+        )
+    got, _, _ = run(model, ids, weights="int8", precision=(("[ud]*", "bf16"),))
+    assert_same(got.float(), model(ids).detach(), 0.01)
 
 
 class Residual(nn.Module):

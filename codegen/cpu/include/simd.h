@@ -110,6 +110,13 @@ FXCAST_INLINE HalfU16 low_half(U16 x) { return read<HalfU16>(&x); }
 FXCAST_INLINE U16 sign_extend(HalfU8 x) { return FXCAST_ASM(U16, "vpmovsxbw %1, %0", "x"(x)); }
 FXCAST_INLINE F32 from_fp16(HalfU16 x) { return FXCAST_ASM(F32, "vcvtph2ps %1, %0", "x"(x)); }
 
+// Each 16-bit lane is the sum of two products of a byte without a sign and one with.
+FXCAST_INLINE I16 multiply_byte_pairs(U32 a, U32 b) {
+  return FXCAST_ASM(I16, "vpmaddubsw %2, %1, %0", "v"(a), "v"(b));
+}
+
+FXCAST_INLINE I32 add_pairs(I16 x) { return FXCAST_ASM(I32, "vpmaddwd %2, %1, %0", "v"(x), "v"(I16{} + 1)); }
+
 // The 0 rounds to nearest, ties to even.
 FXCAST_INLINE HalfU16 to_fp16(F32 x) { return FXCAST_ASM(HalfU16, "vcvtps2ph $0, %1, %0", "x"(x)); }
 

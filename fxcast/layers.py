@@ -1,0 +1,88 @@
+"""The linear layers of a model, for `shrink`, `save` and `load`."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fxcast.passes.graph.roles import is_head, is_named_head
+from fxcast.passes.weights.coded import Coded
+from fxcast.passes.weights.shrunk import ShrunkWeight, View
+
+
+@dataclass(eq=False)
+class Layer:
+    """One weight, which several modules may share."""
+
+    name: str
+    modules: list[nn.Module]
+    """The linear layers that apply it."""
+    holders: list[tuple[nn.Module, str]]
+    """Each place that it has in the model, such as in a tied embedding."""
+    is_head: bool
+    is_router: bool
+
+    @property
+    def weight(self) -> Tensor:
+        weight: Tensor = self.modules[0].get_parameter("weight")
+        return weight
+
+    @property
+    def is_transposed(self) -> bool:
+        return not isinstance(self.modules[0], nn.Linear)
+
+    @property
+    def matrix(self) -> Tensor:
+        """With a row for each output."""
+        return self.weight.T if self.is_transposed else self.weight
+
+    def shrunk(self, coded: Coded, dtype: torch.dtype) -> nn.Parameter:
+        rows, depth = self.matrix.shape
+        with torch.inference_mode(False):
+            weight = ShrunkWeight(coded.laid_out(), View(rows, depth, dtype, self.is_transposed))
+            return nn.Parameter(weight, requires_grad=False)
+
+    def install(self, coded: Coded, dtype: torch.dtype) -> None:
+        weight = self.shrunk(coded, dtype)
+        for module, name in self.holders:
+            module.register_parameter(name, weight)
+
+
+def require_module(model: object, function: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"fxcast.{function} takes an nn.Module, not a {type(model).__name__}")
+
+
+def layers_of(model: nn.Module) -> list[Layer]:
+    holders: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
+    applying: dict[int, dict[str, nn.Module]] = defaultdict(dict)
+    for name, module in model.named_modules():
+        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            holders[id(parameter)].append((module, key))
+            if key == "weight" and _is_linear(module, parameter):
+                applying[id(parameter)][name] = module
+    layers = []
+    for number, named in applying.items():
+        name, module = next(iter(named.items()))
+        weight = module.get_parameter("weight")
+        outputs = weight.shape[0 if isinstance(module, nn.Linear) else 1]
+        roles = is_named_head(name) or is_head(weight, outputs, [model]), _is_router(model, name)
+        layers.append(Layer(name, list(named.values()), holders[number], *roles))
+    return layers
+
+
+def _is_linear(module: nn.Module, weight: Tensor) -> bool:
+    """GPT-2's `Conv1D` is a linear layer with a transposed weight."""
+    if not (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"):
+        return False
+    if isinstance(weight, ShrunkWeight):
+        return True
+    is_plain = type(weight) is nn.Parameter and weight.layout == torch.strided
+    return is_plain and weight.dim() == 2 and weight.is_floating_point() and weight.numel() > 0
+
+
+def _is_router(model: nn.Module, name: str) -> bool:
+    """No graph shows here what it decides, so its place must."""
+    parent = model.get_submodule(name.rpartition(".")[0])
+    return "router" in name.split(".")[-2:] or hasattr(parent, "experts")

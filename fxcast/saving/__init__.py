@@ -1,0 +1,1 @@
+"""`fxcast.save` and `fxcast.load`: a model with its codes, as a folder."""

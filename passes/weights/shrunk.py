@@ -1,0 +1,229 @@
+"""A weight that is only its codes. It stands where the parameter stood, in eager and compiled."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxcast.codegen.custom_ops import define
+from fxcast.passes import compat
+from fxcast.passes.compat import aten
+from fxcast.passes.runtime.kept_ops import KEPT_PRODUCT
+from fxcast.passes.weights.coded import Coded, plus_means
+
+_PRODUCT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_RESHAPES = (aten.expand.default, aten.view.default, compat.UNSAFE_VIEW)
+
+
+@dataclass(frozen=True)
+class View:
+    """How a tensor shows a matrix that has a row for each output."""
+
+    rows: int
+    depth: int
+    dtype: torch.dtype
+    is_transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.depth, self.rows) if self.is_transposed else (self.rows, self.depth)
+
+
+class ShrunkWeight(Tensor):
+    """Products and lookups read its codes. Any other op reads its values, which are made anew."""
+
+    __torch_function__ = compat.NO_TORCH_FUNCTION
+
+    shown: View
+
+    def __new__(cls, coded: Coded, shown: View, repeats: tuple[Any, ...] = ()) -> "ShrunkWeight":
+        """`coded` is laid out. `repeats` are leading sizes, as `expand` adds them."""
+        steps = (1, shown.depth) if shown.is_transposed else (shown.depth, 1)
+        shape, strides = (*repeats, *shown.shape), (*[0] * len(repeats), *steps)
+        self = compat.wrapper(cls, shape, strides, shown.dtype, coded.codes.device)
+        vars(self).update(coded._asdict(), shown=shown)
+        return self
+
+    @property
+    def coded(self) -> Coded:
+        return Coded(*map(vars(self).__getitem__, Coded._fields))
+
+    def as_stored(self) -> Coded:
+        """Its codes, row by row."""
+        return self.coded.rows(torch.arange(self.shown.rows, device=self.device), self.shown.depth)
+
+    def dequantize(self) -> Tensor:
+        """Its values, as an ordinary tensor."""
+        values = self._rows(torch.arange(self.shown.rows, device=self.device))
+        return (values.T if self.shown.is_transposed else values).expand(self.shape)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        codes = "int4" if self.coded.has_words else self.coded.codes.dtype
+        return f"ShrunkWeight(size={tuple(self.shape)}, dtype={self.dtype}, codes={codes})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], View]:
+        return [name for name, part in self.coded._asdict().items() if part is not None], self.shown
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls, parts: dict[str, Tensor], shown: View, shape: torch.Size, _: object
+    ) -> "ShrunkWeight":
+        return cls(Coded(**parts), shown, shape[:-2])
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        for handle in (_alike, _by_codes, compat.decomposed):
+            if (result := handle(op, args, kwargs)) is not NotImplemented:
+                return result
+        return _by_values(op, args, kwargs)
+
+    def _rows(self, which: Tensor) -> Tensor:
+        return _ROWS(*self.coded, which, self.shown.depth, self.dtype)  # type: ignore[no-any-return]
+
+
+class ReadOnly(Tensor):
+    """A part of a shrunk weight's values. A write to it would be lost, and so is refused."""
+
+    __torch_function__ = compat.NO_TORCH_FUNCTION
+
+    part: Tensor
+
+    def __new__(cls, part: Tensor) -> "ReadOnly":
+        self = compat.wrapper(cls, part.shape, part.stride(), part.dtype, part.device)
+        self.part = part
+        return self
+
+    def dequantize(self) -> Tensor:
+        return self.part
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"ReadOnly({self.part})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["part"], None
+
+    @classmethod
+    def __tensor_unflatten__(cls, parts: dict[str, Tensor], *_: object) -> "ReadOnly":
+        return cls(parts["part"])
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        result = compat.decomposed(op, args, kwargs or {})
+        return _by_values(op, args, kwargs or {}) if result is NotImplemented else result
+
+
+def _alike(op: Any, args: Any, kwargs: Any) -> Any:
+    """The ops that give a shrunk weight again."""
+    if not (args and isinstance(weight := args[0], ShrunkWeight)):
+        return NotImplemented
+    coded, shown, repeats = weight.coded, weight.shown, weight.shape[:-2]
+    if op in _RESHAPES and tuple(args[1][-2:]) == shown.shape and -1 not in args[1]:
+        repeats = args[1][:-2]
+    elif not repeats and _transposes(op, args):
+        shown = replace(shown, is_transposed=not shown.is_transposed)
+    elif (
+        op is aten.clone.default
+        and not repeats
+        and kwargs.get("memory_format") in (None, torch.preserve_format)
+    ):
+        coded = Coded(*(one if one is None else one.clone() for one in coded))  # type: ignore[arg-type]
+    elif op is compat.TO_COPY and (dtype := kwargs.get("dtype") or shown.dtype).is_floating_point:
+        shown, device = replace(shown, dtype=dtype), kwargs.get("device") or weight.device
+        coded = coded if device == weight.device else _moved(weight, device)
+    elif op is aten.copy_.default and isinstance(other := args[1], ShrunkWeight):
+        return _take_over(weight, other)
+    elif op not in (aten.detach.default, aten.alias.default):
+        return NotImplemented
+    with _like(weight, op):
+        return ShrunkWeight(coded, shown, tuple(repeats))
+
+
+def _like(source: Tensor, op: Any) -> Any:
+    """A view of an ordinary tensor is one too, also under `inference_mode`."""
+    return torch.inference_mode(
+        source.is_inference() if op.is_view else torch.is_inference_mode_enabled()
+    )
+
+
+def _transposes(op: Any, args: Any) -> bool:
+    if op is aten.transpose.int:
+        return bool(args[1] % 2 != args[2] % 2)
+    return op is aten.t.default or (op is aten.permute.default and args[1][0] % 2 == 1)
+
+
+def _moved(weight: ShrunkWeight, device: torch.device) -> Coded:
+    return weight.as_stored().to(device).laid_out()
+
+
+def _take_over(weight: ShrunkWeight, other: ShrunkWeight) -> Any:
+    """As `load_state_dict` does it. No part is written in place, since casts share them."""
+    if (weight.shape, weight.shown.is_transposed) != (other.shape, other.shown.is_transposed):
+        return NotImplemented
+    coded = other.coded if other.device == weight.device else _moved(other, weight.device)
+    vars(weight).update(coded._asdict())
+    return weight
+
+
+def _by_codes(op: Any, args: Any, kwargs: Any) -> Any:
+    if op is aten.embedding.default and isinstance(table := args[0], ShrunkWeight):
+        if table.shown.is_transposed:
+            return NotImplemented
+        # The panels are padded, so an index beyond the table would find zeros.
+        each = torch.arange(table.shown.rows, device=table.device).index_select(
+            0, args[1].flatten()
+        )
+        return table._rows(each).view(*args[1].shape, table.shown.depth)
+    if op not in (aten.mm.default, aten.addmm.default, aten.bmm.default) or kwargs:
+        return NotImplemented
+    *bias, rows, weight = args
+    if not (isinstance(weight, ShrunkWeight) and weight.shown.is_transposed):
+        return NotImplemented
+    fits = rows.shape[-1] == weight.shown.depth and rows.device == weight.device
+    if not (fits and rows.dtype == weight.dtype in _PRODUCT_DTYPES) or _is_ours(rows):
+        return NotImplemented
+    (codes, scales, factors, means), count = weight.coded, weight.shown.rows
+    own = bias.pop().float() if bias and bias[0].shape == (count,) else None
+    result = KEPT_PRODUCT(
+        rows, codes, scales, factors, own if own is None else own.contiguous(), count, False, None
+    )
+    result = result if means is None else plus_means(result, rows, means)
+    return result + bias[0] if bias else result
+
+
+def _is_ours(value: object) -> bool:
+    return isinstance(value, ShrunkWeight | ReadOnly)
+
+
+def _by_values(op: Any, args: Any, kwargs: Any) -> Any:
+    if any(map(_is_ours, compat.written_by(op, args, kwargs))):
+        raise RuntimeError(
+            f"fxcast: {op} would write to a shrunk weight, which holds only codes. Change the "
+            "weight before `fxcast.shrink`, or replace it: `layer.weight = "
+            "nn.Parameter(layer.weight.dequantize())`"
+        )
+    plain, named = compat.map_tensors(
+        lambda one: one.dequantize() if _is_ours(one) else one, (args, kwargs)
+    )
+    result = op(*plain, **named)
+    if not (op.is_view and _is_ours(args[0])):
+        return result
+    with _like(args[0], op):
+        return compat.map_tensors(ReadOnly, result)
+
+
+def _values_of_rows(*args: Any) -> Tensor:
+    *parts, which, depth, dtype = args
+    return Coded(*parts).rows(which, depth).values()[:, :depth].to(dtype).contiguous()
+
+
+_ROWS = define(
+    "shrunk_rows(Tensor codes, Tensor scales, Tensor? factors, Tensor? means, Tensor which,"
+    " int depth, ScalarType dtype) -> Tensor",
+    _values_of_rows,
+    lambda *args: args[0].new_empty((args[-3].shape[0], args[-2]), dtype=args[-1]),
+    torch.Tag.needs_contiguous_strides,
+)
+
+torch.serialization.add_safe_globals([ShrunkWeight, View])
