@@ -35,20 +35,12 @@ class Blocks:
         tensor = value(base)
         dim, length = _channels(base, weights) or (None, tensor.shape[-1])
         # Around convolutions Inductor lays images out with channels last, whatever was traced.
-        convolutions = base.graph.find_nodes(op="call_function", target=aten.convolution.default)
-        if (
-            tensor.dim() == 4
-            and dim in (1, None)
-            and any(value(one).dim() == 4 for one in convolutions)
-        ):
+        if tensor.dim() == 4 and dim in (1, None) and _has_images(base.graph):
             has_few = compat.example_size(tensor.shape[1]) < _FEWEST_CHANNELS
-            return cls(
-                tensor, [0, 2, 3, 1], tensor.shape[1:].numel() if has_few else tensor.shape[1], 1
-            )
-        stride = (
-            1 if compat.example_size(length) == 1 else tensor.stride(-1 if dim is None else dim)
-        )
-        return cls(tensor, _memory_order(tensor), length, stride)
+            length = tensor.shape[1:].numel() if has_few else tensor.shape[1]
+            return cls(tensor, [0, 2, 3, 1], length, 1)
+        stride = tensor.stride(-1 if dim is None else dim)
+        return cls(tensor, _memory_order(tensor), length, 1 if _are_equal(length, 1) else stride)
 
     @property
     def width(self) -> int:
@@ -100,6 +92,11 @@ class Blocks:
         return statically_known_true(self.length % self.width == 0)
 
 
+def _has_images(graph: fx.Graph) -> bool:
+    convolutions = graph.find_nodes(op="call_function", target=aten.convolution.default)
+    return any(value(one).dim() == 4 for one in convolutions)
+
+
 def _memory_order(tensor: Tensor) -> list[int]:
     strides = list(map(compat.example_size, tensor.stride()))
     return sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
@@ -115,16 +112,13 @@ def _channels(node: fx.Node, weights: set[fx.Node], steps: int = 0) -> tuple[int
         sides = [one in weights for one in inputs if value(one).dim() > 1][:2]
         if len(sides) < 2 or tensor.dim() < 2:
             return None
-        dim = (
-            1 if node.target in nodes.CONVOLUTIONS else tensor.dim() - 1 - (sides == [True, False])
-        )
+        dim = tensor.dim() - (2 if sides == [True, False] else 1)
+        dim = 1 if node.target in nodes.CONVOLUTIONS else dim
         return dim, tensor.shape[dim]
-    source = max(inputs, key=lambda one: (one not in weights, nodes.elements(one)), default=None)
-    if (
-        not source
-        or steps == nodes.MOST_VIEWS
-        or not (found := _channels(source, weights, steps + 1))
-    ):
+    if not inputs or steps == nodes.MOST_VIEWS:
+        return None
+    source = max(inputs, key=lambda one: (one not in weights, nodes.elements(one)))
+    if not (found := _channels(source, weights, steps + 1)):
         return None
     before, (dim, length) = value(source), found
     if nodes.is_view(node):

@@ -4,8 +4,8 @@
     backward: dx = dh * gelu'(x)                dx = dh * gelu'(codes * scales)
 
 The forward computes on the unrounded values. Both ends are ATen ops, which Inductor fuses with
-their neighbours. A tensor is quantized once for all its saved views. The pass is
-lossy, and runs only on request.
+their neighbours. A tensor is quantized once for all its saved views. The pass is lossy, and runs
+only on request.
 """
 
 import functools
@@ -52,8 +52,9 @@ def saved(halves: Halves, context: Context) -> list[Decision]:
         else:
             scheme, blocks = SCHEMES[context.options.activations], savable.blocks(base)
             # Backward needs a small relative error, and plain integers have an absolute one.
-            scheme = replace(scheme, companded=not scheme.element.is_floating_point)
-            scheme = replace(scheme, keeps_signs=any(one.keeps_signs for one in each))
+            companded = not scheme.element.is_floating_point
+            keeps_signs = any(one.keeps_signs for one in each)
+            scheme = replace(scheme, companded=companded, keeps_signs=keeps_signs)
             floor = None if any(one.reads_all for one in each) else FLAT_BELOW
             _save_codes(halves, base, group, scheme, blocks, floor, context)
             what, in_memory = f"saved in {scheme.name}", replace(scheme, block=(1, blocks.width))

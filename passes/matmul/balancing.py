@@ -28,7 +28,7 @@ _KEEP_CHANNELS = {
 class Balancer:
     def __init__(self, graph: fx.Graph, build: Builder, products: Collection[fx.Node]) -> None:
         """`products` are those of the forward that may be balanced."""
-        self._build = build
+        self._build, self._factors = build, dict[object, fx.Node]()
         weights = from_weights(graph) if products else set()
         self._sides = {one: _weights_side(one, weights) for one in products}
         groups: dict[object, list[fx.Node]] = defaultdict(list)
@@ -44,10 +44,12 @@ class Balancer:
 
     def of_forward(self, packs: bool) -> list[fx.Node]:
         """For the left and the right operand of the product at the builder's place."""
-        build = self._build
-        energies = [self._energies(one, packs) for one in self._groups[build.place]]
-        factors = build.inlined(balance.channel_factors, *energies)
-        return self._pair(factors, self._sides[build.place])
+        build, group = self._build, self._groups[self._build.place]
+        key = group[0], packs, build.place.meta.get("ac_graph_id")
+        if key not in self._factors:
+            energies = [self._energies(one, packs) for one in group]
+            self._factors[key] = build.inlined(balance.channel_factors, *energies)
+        return self._pair(self._factors[key], self._sides[build.place])
 
     def of_gradient(self, saved: fx.Node, side: int, packs: bool) -> list[fx.Node]:
         """The same for a gradient's product, whose sum runs down the matrix `saved`."""

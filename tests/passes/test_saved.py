@@ -360,6 +360,16 @@ def test_a_size_that_backward_cannot_compute_from_its_symbols():
 
 
 MUTANTS = [
+    Mutant(
+        "saved",
+        "masks are missed",
+        "masked(values, weights)",
+        "set()",
+        file="passes/activations/roles.py",
+    ),
+    Mutant("saved", "sums never cancel", "cancelling(graph, gradients)", "set()", file="tolerance"),
+    Mutant("saved", "int8 is linear", "companded = not", "companded = False and not"),
+    Mutant("saved", "blocks span tokens", "= _channels(base, weights) or", "=", file="blocks"),
     Mutant("saved", "a mask loses values", "keeps_signs = any(", "keeps_signs=not any("),
     Mutant("saved", "outputs are quantized", "if base in alive or", "if False or"),
     Mutant(

@@ -433,6 +433,19 @@ _ON_A_GPU = "tests/gpu/test_matmul.py"
 _KERNELS, _TABLE = "codegen/products/kernels.py", "codegen/products/table.py"
 
 MUTANTS = [
+    Mutant(
+        "scaled",
+        "gradients are not balanced",
+        "is_balanced and side is not None",
+        "is_balanced and False",
+    ),
+    Mutant(
+        "scaled",
+        "each reader balances alone",
+        "if group and not _moved",
+        "if group or False and _moved",
+        file="balancing",
+    ),
     Mutant("scaled", "Inductor picks layouts", "compat.pin_strides(", "slice(", _ON_A_GPU, "nodes"),
     Mutant("scaled", "int8's too", "compat.require_exact_strides(", "(", _ON_A_GPU, "lowering"),
     Mutant("scaled", "block scales lie by rows", "[0] == BLOCK", "[0]", _ON_A_GPU, _KERNELS),
