@@ -49,9 +49,14 @@ class Layer:
             module.register_parameter(name, weight)
 
 
-def require_module(model: object, function: str) -> None:
+def bare_model(model: object, function: str) -> nn.Module:
+    """What `function` was given, without the wrappers of DDP and `torch.compile`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"fxcast.{function} takes an nn.Module, not a {type(model).__name__}")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return bare_model(model.module, function)
+    inner = dict(model.named_children()).get("_orig_mod")
+    return model if inner is None else bare_model(inner, function)
 
 
 def layers_of(model: nn.Module) -> list[Layer]:

@@ -11,7 +11,7 @@ from rich.progress import track
 from torch import Tensor, nn
 
 from fxcast.codegen.quant.scheme import INT4, WEIGHT_SCHEMES, Scheme
-from fxcast.layers import Layer, layers_of, require_module
+from fxcast.layers import Layer, bare_model, layers_of
 from fxcast.module_tree import unwrapped
 from fxcast.passes.weights.coded import HEAD, Coded, encode, encode_for_inputs
 from fxcast.passes.weights.shrunk import ShrunkWeight
@@ -35,7 +35,7 @@ def shrink(
     `calibration` holds a few typical batches, with which the rounding errors are compensated. Each
     is a tensor, a tuple or a dict to call the model with. `precision` gives modules other formats.
     """
-    require_module(model, "shrink")
+    model = bare_model(model, "shrink")
     chosen = _choose(model, format_named(format, "shrink", WEIGHT_SCHEMES), precision)
     batches = _listed(calibration)
     console = Console(stderr=True)
@@ -67,7 +67,8 @@ def _choose(model: nn.Module, format: str, precision: Plan) -> dict[Layer, Schem
         if planned == "mxfp8":
             raise ValueError(f"fxcast: no weight is held in mxfp8; give {layer.name!r} 'e4m3'")
         scheme = WEIGHT_SCHEMES.get(planned or (HEAD.name if layer.is_head else format))
-        if not scheme or layer.is_router or isinstance(layer.weight, ShrunkWeight):
+        is_an_adapter = any(part.startswith("lora_") for part in layer.name.split("."))
+        if not scheme or layer.is_router or is_an_adapter or isinstance(layer.weight, ShrunkWeight):
             continue
         if layer.weight.is_meta:
             raise ValueError(
@@ -109,6 +110,7 @@ def _grams(model: nn.Module, layers: list[Layer], batches: list[Any]) -> dict[La
     def listener(layer: Layer) -> Any:
         def hear(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             x = (*args, *kwargs.values())[0]
+            x = torch.cat(x.unbind()) if x.is_nested else x
             rows = x.reshape(-1, x.shape[-1]).float()
             rows = rows[rows.isfinite().all(1)]
             with torch.autocast(rows.device.type, enabled=False):

@@ -1,5 +1,6 @@
 """How the library compressed-tensors names and describes a linear layer's codes."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -8,8 +9,9 @@ from torch import Tensor
 
 from fxcast.codegen.formats import E4M3
 from fxcast.codegen.quant.nibbles import BLOCK, PER_WORD
-from fxcast.codegen.quant.reference import padded
 from fxcast.passes.weights.coded import Coded
+
+_LAYOUTS = {"int4": "pack-quantized", "int8": "int-quantized", "e4m3": "float-quantized"}
 
 SUFFIXES = ("_packed", "_scale", "_shape", "_zero_point", "_g_idx", "_factors", "_means")
 """What may follow a weight's name. The last two are fxcast's own."""
@@ -28,16 +30,11 @@ OF_ACTIVATIONS = (
 def tensors_of(coded: Coded, depth: int) -> dict[str, Tensor]:
     """By suffix."""
     named = {"_scale": coded.scales, "_factors": coded.factors, "_means": coded.means}
-    if coded.codes.is_floating_point():
-        named[""] = coded.codes
+    if coded.has_words:
+        named |= {"_packed": coded.codes, "_shape": torch.tensor([len(coded.codes), depth])}
     else:
-        named["_packed"] = coded.codes if coded.has_words else _packed_bytes(coded.codes)
-        named["_shape"] = torch.tensor([len(coded.codes), depth])
+        named[""] = coded.codes
     return {suffix: one for suffix, one in named.items() if one is not None}
-
-
-def _packed_bytes(codes: Tensor) -> Tensor:
-    return padded(codes.view(torch.uint8) ^ 128, [4]).contiguous().view(torch.int32)
 
 
 def weight_from(read: Callable[[str], Tensor | None], rows: int, depth: int) -> Coded | Tensor:
@@ -83,14 +80,21 @@ def _block(size: int, count: int) -> int:
     return size // count if size % count == 0 else 1 << (-(-size // count) - 1).bit_length()
 
 
-def config_for(formats: Mapping[str, str], others: Collection[str]) -> dict[str, Any]:
-    """The "quantization_config" for the layers with these formats, and those without any."""
+def config_for(formats: Mapping[str, str], others: Collection[str], prefix: str) -> dict[str, Any]:
+    """The "quantization_config" for the layers with these formats, and those without any.
+
+    Another class may open the folder, with or without `prefix` before the names.
+    """
+
+    def pattern(name: str) -> str:
+        return rf"re:({re.escape(prefix)}\.)?{re.escape(name.removeprefix(f'{prefix}.'))}$"
+
     groups = {}
     for number, format in enumerate(dict.fromkeys(formats.values())):
         blocks = {"strategy": "group", "group_size": BLOCK} if format == "int4" else {}
         groups[f"group_{number}"] = {
-            "targets": [name for name, one in formats.items() if one == format],
-            "format": "float-quantized" if format == "e4m3" else "pack-quantized",
+            "targets": [pattern(name) for name, one in formats.items() if one == format],
+            "format": _LAYOUTS[format],
             "weights": {
                 "num_bits": 4 if format == "int4" else 8,
                 "type": "float" if format == "e4m3" else "int",
@@ -105,5 +109,5 @@ def config_for(formats: Mapping[str, str], others: Collection[str]) -> dict[str,
         "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": list(others),
+        "ignore": list(map(pattern, others)),
     }

@@ -29,8 +29,8 @@ def write(
     folder: Path, shared: Mapping[str, Tensor], own: Mapping[str, Tensor], texts: Mapping[str, str]
 ) -> None:
     """`own` may have tensors of the same names as `shared`, and those then win in `reading`."""
-    earlier = _metadata(folder / WEIGHTS) if (folder / WEIGHTS).exists() else None
-    if (folder / _INDEX).exists() or (earlier is not None and _VERSION not in earlier):
+    earlier = list(folder.glob("extras-*.fxcast"))
+    if _has_other_weights(folder, bool(earlier)):
         raise FileExistsError(
             f"fxcast: {folder} holds weights that fxcast did not save; choose another folder"
         )
@@ -47,14 +47,26 @@ def write(
             (draft / file).write_text(text, encoding="utf-8")
         for file in (extras, *texts, WEIGHTS):
             (draft / file).replace(folder / file)
-    if earlier:
-        (folder / Path(earlier[_EXTRAS]).name).unlink(missing_ok=True)
+    for path in earlier:
+        path.unlink()
+
+
+def _has_other_weights(folder: Path, was_saved_to: bool) -> bool:
+    """Their `config.json` would be replaced too."""
+    try:
+        is_foreign = (folder / WEIGHTS).exists() and _VERSION not in _metadata(folder / WEIGHTS)
+    except ValueError:
+        is_foreign = not was_saved_to
+    return is_foreign or (folder / _INDEX).exists() or any(folder.glob("pytorch_model*.bin"))
 
 
 def _write_file(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     checksums = json.dumps({name: _checksum(one) for name, one in tensors.items()})
     header = {"format": "pt", _VERSION: str(VERSION), _CHECKSUMS: checksums, **metadata}
+    path.touch()
+    usual = path.stat().st_mode
     save_file(dict(tensors), path, header)
+    path.chmod(usual)  # safetensors would leave it to its owner alone
 
 
 def _checksum(tensor: Tensor) -> int:
@@ -98,6 +110,9 @@ class Reader:
             with _named(path), safe_open(path, "pt") as file:
                 self.paths |= dict.fromkeys(file.keys(), path)
                 self._checksums |= json.loads((file.metadata() or {}).get(_CHECKSUMS, "{}"))
+
+    def is_extra(self, name: str) -> bool:
+        return self.paths[name].suffix == ".fxcast"
 
     def read(self, name: str) -> Tensor | None:
         """The file is opened for each, since its pages count as resident while it is mapped."""

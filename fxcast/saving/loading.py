@@ -8,11 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fxcast.layers import Layer, layers_of, require_module
+from fxcast.layers import Layer, bare_model, layers_of
 from fxcast.module_tree import unwrapped
 from fxcast.passes.weights.coded import Coded
 from fxcast.saving.compressed_tensors import OF_ACTIVATIONS, SUFFIXES, weight_from
 from fxcast.saving.folder import Reader, read_json
+
+_GENERATION = "generation_config.json"
 
 
 def load(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -20,12 +22,14 @@ def load(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
     Each keeps its dtype and its device in the model. From the meta device it goes to the CPU.
     """
-    require_module(model, "load")
+    model = bare_model(model, "load")
     path = Path(folder).expanduser()
     loader = _Loader(model, path)
     with torch.inference_mode(False):
         loaded = [(loader.tensor_for(places), places) for places in loader.places.values()]
     loader.finish()
+    if (generation := getattr(model, "generation_config", None)) and (path / _GENERATION).exists():
+        model.generation_config = generation.from_dict(read_json(path / _GENERATION))
     for tensor, places in loaded:
         for name in places:
             above, _, key = name.rpartition(".")
@@ -63,20 +67,19 @@ class _Loader:
             torch.device("cpu") if old.is_meta else old.device,
             self._layers.get(id(old)),
         )
-        stored = self._reader.paths
+        stored, is_state = self._reader.paths, places[0] in self._state
+        if not (is_state or old.is_meta):  # such as a cache, which the model has made for itself
+            return old
         coded = [one for one in names if f"{one}_scale" in self._unplaced]
         name = next(iter(coded or [one for one in names if one in stored]), names[0])
         new = self._weight(layer, name) if coded else self._reader.read(name)
         if isinstance(new, Coded):
             assert layer
             return layer.shrunk(new.to(device), old.dtype)
-        if new is None and places[0] in self._state:
-            raise self._misfit(f"{name!r} is missing")
-        if new is None and old.is_meta:
-            raise self._misfit(f"{name!r} is missing; leave the buffers off the meta device")
         if new is None:
-            return old
-        if new.shape != old.shape:
+            cure = "" if is_state else "; leave the buffers off the meta device"
+            raise self._misfit(f"{name!r} is missing{cure}")
+        if new.shape != old.shape and is_state:
             shapes = f"{[*new.shape]}, but the model's has {[*old.shape]}"
             raise self._misfit(f"{name!r} has the shape {shapes}")
         new = new.to(device, old.dtype)
@@ -102,7 +105,7 @@ class _Loader:
         left = [
             one
             for one in self._reader.paths
-            if one not in known and not one.endswith(OF_ACTIVATIONS)
+            if not (one in known or one.endswith(OF_ACTIVATIONS) or self._reader.is_extra(one))
         ]
         if left:
             raise self._misfit(f"the model has no place for {left[0]!r}")

@@ -49,6 +49,22 @@ class ShrunkWeight(Tensor):
     def coded(self) -> Coded:
         return Coded(*map(vars(self).__getitem__, Coded._fields))
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        """torch's own setter would take the new shape, and leave the codes."""
+        if (new.shape, new.dtype, new.device) != (self.shape, self.dtype, self.device):
+            raise _refusal("an assignment to `.data`")
+        self.detach().copy_(new)
+
+    def share_memory_(self) -> "ShrunkWeight":
+        for part in filter(torch.is_tensor, self.coded):
+            part.share_memory_()
+        return self
+
     def as_stored(self) -> Coded:
         """Its codes, row by row."""
         return self.coded.rows(torch.arange(self.shown.rows, device=self.device), self.shown.depth)
@@ -132,8 +148,8 @@ def _alike(op: Any, args: Any, kwargs: Any) -> Any:
     elif op is compat.TO_COPY and (dtype := kwargs.get("dtype") or shown.dtype).is_floating_point:
         shown, device = replace(shown, dtype=dtype), kwargs.get("device") or weight.device
         coded = coded if device == weight.device else _moved(weight, device)
-    elif op is aten.copy_.default and isinstance(other := args[1], ShrunkWeight):
-        return _take_over(weight, other)
+    elif op is aten.copy_.default:
+        return weight if _has_copied(weight, args[1]) else NotImplemented
     elif op not in (aten.detach.default, aten.alias.default):
         return NotImplemented
     with _like(weight, op):
@@ -157,13 +173,20 @@ def _moved(weight: ShrunkWeight, device: torch.device) -> Coded:
     return weight.as_stored().to(device).laid_out()
 
 
-def _take_over(weight: ShrunkWeight, other: ShrunkWeight) -> Any:
-    """As `load_state_dict` does it. No part is written in place, since casts share them."""
-    if (weight.shape, weight.shown.is_transposed) != (other.shape, other.shown.is_transposed):
-        return NotImplemented
-    coded = other.coded if other.device == weight.device else _moved(other, weight.device)
-    vars(weight).update(coded._asdict())
-    return weight
+def _has_copied(weight: ShrunkWeight, source: Tensor) -> bool:
+    """It takes codes of its own format, and its own values, which DDP broadcasts."""
+    if isinstance(source, ShrunkWeight) and source.shape == weight.shape:
+        coded = source.coded if source.device == weight.device else _moved(source, weight.device)
+        ours, theirs = (
+            [part is not None and (part.shape, part.dtype) for part in one]
+            for one in (weight.coded, coded)
+        )
+        if ours == theirs and source.shown.is_transposed == weight.shown.is_transposed:
+            for part, new in zip(weight.coded, coded, strict=True):
+                if part is not None and new is not None:
+                    part.copy_(new)
+            return True
+    return torch.equal(weight.dequantize(), source.to(weight.device, weight.dtype))
 
 
 def _by_codes(op: Any, args: Any, kwargs: Any) -> Any:
@@ -198,11 +221,7 @@ def _is_ours(value: object) -> bool:
 
 def _by_values(op: Any, args: Any, kwargs: Any) -> Any:
     if any(map(_is_ours, compat.written_by(op, args, kwargs))):
-        raise RuntimeError(
-            f"fxcast: {op} would write to a shrunk weight, which holds only codes. Change the "
-            "weight before `fxcast.shrink`, or replace it: `layer.weight = "
-            "nn.Parameter(layer.weight.dequantize())`"
-        )
+        raise _refusal(op)
     plain, named = compat.map_tensors(
         lambda one: one.dequantize() if _is_ours(one) else one, (args, kwargs)
     )
@@ -211,6 +230,14 @@ def _by_values(op: Any, args: Any, kwargs: Any) -> Any:
         return result
     with _like(args[0], op):
         return compat.map_tensors(ReadOnly, result)
+
+
+def _refusal(write: object) -> RuntimeError:
+    return RuntimeError(
+        f"fxcast: {write} would write to a shrunk weight, which holds only codes. Change the "
+        "weight before `fxcast.shrink`, or replace it: `layer.weight = "
+        "nn.Parameter(layer.weight.dequantize())`"
+    )
 
 
 def _values_of_rows(*args: Any) -> Tensor:

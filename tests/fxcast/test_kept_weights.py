@@ -257,7 +257,7 @@ def test_copies_are_freed_with_their_model(new_copies):
     kept = list(map(weakref.ref, new_copies()))
     del model, compiled
     gc.collect()
-    assert len(kept) == 6
+    assert len(kept) == 2 * 4  # codes, scales, factors and a bias
     assert not any(one() is not None for one in kept)
 
 
@@ -335,12 +335,12 @@ def test_refresh_wants_a_module():
 
 def test_the_option_is_read_however_it_is_spelled():
     x = torch.randn(3, 64)
-    with pytest.raises(Exception, match=r"'int4' is not a valid format for 'weights'.*'keep'"):
-        serve(fxcast_compile(mlp(), weights="int4"), x)
+    with pytest.raises(Exception, match=r"'int3' is not a valid format for 'weights'.*'keep'"):
+        serve(fxcast_compile(mlp(), weights="int3"), x)
     with torch.inference_mode(), amp():
         report = fxcast.explain(fxcast_compile(mlp(), weights=" INT8"), x)
-    assert report.to_dict()["kept_bytes"] == 96 * 64 + 64 * 128 + 2 * 4 * (96 + 64)
-    assert "Kept: 15.25 KiB, 2 weight kept in int8" in str(report)
+    assert report.to_dict()["kept_bytes"] == 96 * 64 + 64 * 128 + 3 * 4 * (96 + 64)
+    assert "Kept: 15.88 KiB, 2 weight kept in int8" in str(report)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

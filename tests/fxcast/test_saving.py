@@ -56,6 +56,10 @@ def test_stock_transformers_opens_the_folder(format, precision, is_tied, tmp_pat
     )
     assert not any(about.values())
     assert_same(stock(IDS).logits, with_values(model)(IDS).logits, 1e-5)
+    body = transformers.AutoModel.from_pretrained(tmp_path)
+    assert_same(body(IDS)[0], with_values(model).model(IDS)[0], 1e-5)
+    with pytest.raises(ValueError, match="save it with `save_pretrained`"):
+        fxcast.save(stock, tmp_path / "again")
 
 
 @pytest.mark.parametrize("preset", ["W4A16", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK"])
@@ -148,9 +152,39 @@ def test_a_save_replaces_the_last_one_whole_or_not_at_all(saved, monkeypatch):
     fxcast.load(loaded := LanguageModel(), saved)
     assert_same(loaded(IDS), model(IDS))
     assert len(list(saved.iterdir())) == len(before)
+    assert len({one.stat().st_mode for one in saved.iterdir()}) == 1
 
 
-def test_the_original_weights_are_never_overwritten(tmp_path):
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_the_original_weights_are_never_overwritten(name, tmp_path):
     (model := llama()).save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / name)
     with pytest.raises(FileExistsError, match="fxcast did not save"):
         fxcast.save(model, tmp_path)
+
+
+def test_a_damaged_save_can_be_replaced(saved):
+    (saved / "model.safetensors").write_bytes(b"")
+    fxcast.save(model := LanguageModel(), saved)
+    fxcast.load(loaded := LanguageModel(), saved)
+    assert_same(loaded(IDS), model(IDS))
+
+
+def test_caches_shared_memory_and_the_settings_for_generating(tmp_path):
+    model, loaded = llama(), llama()
+    model.generation_config.eos_token_id = [2, 7]
+    model.register_buffer("cache", torch.ones(9), persistent=False)
+    model.model.norm.weight.data = model.model.layers[0].input_layernorm.weight.data.normal_()
+    fxcast.save(model, tmp_path)
+    fxcast.load(loaded, tmp_path)
+    assert loaded.generation_config.eos_token_id == [2, 7]
+    assert_same(loaded(IDS).logits, model(IDS).logits)
+
+
+def test_state_that_would_be_lost_is_refused(tmp_path):
+    class Counting(torch.nn.Linear):
+        def get_extra_state(self):
+            return torch.ones(1)
+
+    with pytest.raises(ValueError, match="'_extra_state' is no parameter or buffer"):
+        fxcast.save(Counting(2, 2), tmp_path)

@@ -15,6 +15,7 @@ import fxcast
 from fxcast.passes.weights.shrunk import ShrunkWeight
 from tests.eager import BF16, FP16, FP32, amp, assert_same, fxcast_compile, relative_error
 from tests.gpu.fixtures import on_gpus
+from tests.ranks import run_ranks
 
 INT8_ROWS = 0.015
 """On the CPU, a product by 4-bit codes takes its rows to int8."""
@@ -109,6 +110,8 @@ WRITES = {
     "a row": lambda w: w.__setitem__(3, 0),
     "a view of a view": lambda w: w[2:].T[0].zero_(),
     "a copy": lambda w: w.copy_(torch.ones(w.shape)),
+    "new data": lambda w: setattr(w, "data", torch.ones(w.shape)),
+    "data of another shape": lambda w: setattr(w, "data", torch.ones(9, 64)),
     "out": lambda w: torch.ones(w.shape, out=w),
     "foreach": lambda w: torch._foreach_mul_([w], 2),
     "an initializer": nn.init.normal_,
@@ -144,6 +147,38 @@ def test_a_state_dict_is_stored_and_loaded_as_codes():
     assert formats(other.to(BF16)) == formats(model)
 
 
+def test_codes_are_taken_through_any_alias_and_equal_values_change_nothing():
+    layer, other = nn.Linear(64, 8), nn.Linear(64, 8)
+    for one in (layer, other):
+        fxcast.shrink(one, "int4")
+    layer.state_dict()["weight"].copy_(other.weight)
+    layer.weight.data = other.weight.dequantize()
+    assert torch.equal(layer.share_memory().weight.dequantize(), other.weight.dequantize())
+    assert layer.weight.coded.codes.is_shared()
+
+
+def _under_ddp(folder):
+    fxcast.shrink(model := LanguageModel(), "int4")
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    wrapped(IDS + torch.distributed.get_rank()).sum().backward()
+    fxcast.save(wrapped, folder := folder / str(torch.distributed.get_rank()))
+    fxcast.load(bare := LanguageModel(), folder)
+    assert_same(bare(IDS), model(IDS))
+    return model.norm.weight.grad
+
+
+def test_ddp_trains_the_other_parameters_and_is_saved_without_its_wrapper(tmp_path):
+    assert_same(*run_ranks(2, _under_ddp, tmp_path))
+
+
+def test_calibration_takes_an_encoders_nested_rows():
+    layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    is_padding = torch.arange(5) >= torch.tensor([[3], [5]])
+    batch = {"src": torch.randn(2, 5, 32), "src_key_padding_mask": is_padding}
+    fxcast.shrink(model := nn.TransformerEncoder(layer, 1), "int8", [batch])
+    assert len(formats(model)) == 3
+
+
 def test_a_lookup_beyond_the_table_raises():
     fxcast.shrink(model := LanguageModel(), "int4")
     for index in (-1, 100):
@@ -169,7 +204,7 @@ def test_calibration_compensates_the_errors_of_inputs_that_go_together(format):
 
 
 def test_a_plan_routers_and_ragged_layers():
-    names = "a", "b", "c", "router"
+    names = "a", "b", "c", "router", "lora_A"
     model = nn.ModuleDict({name: nn.Linear(64, 8) for name in names} | {"odd": nn.Linear(40, 8)})
     fxcast.shrink(model, "int4", precision={"b": "bf16", "c": "fp8"})
     assert formats(model) == {

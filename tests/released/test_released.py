@@ -2,6 +2,7 @@
 
 api.json lists what its manual shows. It wrote state-v1/ and dump-v1.zip itself, and
 those may never change. The archive holds a script, its dump, and what each command printed for it.
+model-v1/ is the first format of `fxcast.save`, and may never change either.
 """
 
 import json
@@ -11,10 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from fxcast import load
 from fxcast.frameworks import state_file
 from tests.fxcast.debug.command import fxcast
 from tests.ranks import run_ranks
-from tests.released import resuming, surface
+from tests.released import resuming, saved_model, surface
 
 HERE = Path(__file__).parent
 API = json.loads((HERE / "api.json").read_text())
@@ -92,3 +94,11 @@ def _resume():
 
 def test_a_compression_state_of_version_1_resumes_bit_for_bit():
     assert run_ranks(2, _resume) == [[True, True, False]] * 2
+
+
+def test_a_saved_model_of_version_1_has_its_values():
+    with torch.device("meta"):
+        model = saved_model.network()
+    load(model, HERE / "model-v1")
+    values = {name: one + 0 for name, one in saved_model.tensors(model).items()}
+    torch.testing.assert_close(values, torch.load(HERE / "model-v1/values.pt"), rtol=0, atol=0)
