@@ -52,6 +52,7 @@ def bind(
         "multiply_quantized": (integer_engine(), like.dtype),
         "multiply_digits": (integer_engine(), like.dtype, hadamard),
         "multiply_nibbles": (_nibble_rule(), like.dtype, scales),
+        "multiply_words": (like.dtype, hadamard),
         "multiply_pairs": (pairs, _CODES[stored]),
         "multiply_floats": (_CODES[stored], like.dtype, hadamard),
     }

@@ -15,6 +15,8 @@ from fxcast.codegen.gpu.elementwise import hardware_of
 class Has(enum.Flag):
     CPU = enum.auto()
     GPU = enum.auto()
+    VECTORS = enum.auto()
+    """AVX2, or more."""
     INT8 = enum.auto()
     """Instructions for int8 products."""
     VNNI = enum.auto()
@@ -75,6 +77,8 @@ _NVIDIA = {
 
 def this_cpu() -> Hardware:
     cpu = AMX_CPU if isa.has("amx_int8") else VNNI_CPU if isa.has("avx512_vnni") else PLAIN_CPU
+    if isa.instruction_set() != "portable":
+        cpu = replace(cpu, has=cpu.has | Has.VECTORS)
     has_dots = isa.has("amx_bf16") or isa.has("avx512_bf16")
     return replace(cpu, has=cpu.has | Has.BF16_DOTS) if has_dots else cpu
 

@@ -95,6 +95,7 @@ TABLE = [
     _kept("multiply_pairs", Has.BF16_DOTS, _BF16, _BF16),
     # Fewer rows decode faster in registers, and rotated ones would lose bits in bf16.
     _kept("multiply_pairs", Has.BF16_DOTS, _BF16, [_E4M3_ROWS, _INT8_ROWS], fewest_rows=3),
+    _kept("multiply_words", Has.VECTORS, _WIDE, _INT8, longest_sum=LONGEST_INT32_SUM),
     _kept("multiply_floats", Has.CPU, _WIDE, [*_BF16, *_CODES]),
 ]
 # fmt: on

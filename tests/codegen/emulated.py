@@ -30,9 +30,10 @@ STAND_INS = {
     'FXCAST_ASM(I16, "vpmaddubsw %2, %1, %0", "v"(a), "v"(b))': (
         "I16(U16(a) & 255) * (I16(b) << 8 >> 8) + I16(U16(a) >> 8) * (I16(b) >> 8)"
     ),
-    'FXCAST_ASM(I32, "vpmaddwd %2, %1, %0", "v"(x), "v"(I16{} + 1))': (
-        "(I32(U32(x) << 16) >> 16) + (I32(x) >> 16)"
+    'FXCAST_ASM(I32, "vpmaddwd %2, %1, %0", "v"(a), "v"(b))': (
+        "(I32(U32(a) << 16) >> 16) * (I32(U32(b) << 16) >> 16) + (I32(a) >> 16) * (I32(b) >> 16)"
     ),
+    'asm("" : "+v"(sum));': "",
     "struct Floats {": "typedef _Float16 Halves __attribute__((vector_size(32)));\nstruct Floats {",
 }
 
@@ -49,7 +50,6 @@ DOTS = {
 
 EDITS = [
     *(("codegen/cpu/include/engines.h", old, new) for old, new in DOTS.items()),
-    ("codegen/cpu/include/int4.h", 'asm("" : "+v"(sum));', ""),
     (
         "codegen/cpu/isa.py",
         "torch.cpu.get_capabilities().get(extension, False)",

@@ -65,6 +65,12 @@ def test_each_kind_of_weight_at_any_size():
         assert_same(product(x, w, bias, name, hadamard, least), want, A_FEW_ROUNDINGS)
 
 
+@pytest.mark.usefixtures("any_cpu")
+def test_a_long_sum_of_the_largest_codes_does_not_overflow():
+    ones = torch.tensor([[1.0], [-1.0]]).expand(2, 1 << 15)
+    assert_same(product(ones.to(BF16), ones, name="int8"), (ones @ ones.T).to(BF16), 2**-8)
+
+
 @pytest.mark.parametrize("name", ROW_SCHEMES)
 def test_fp16_rows_keep_their_bits(name):
     x, w = torch.randn(2, 3, 200).to(FP16), torch.randn(40, 200)

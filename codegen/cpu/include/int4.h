@@ -73,9 +73,9 @@ struct PairNibbles {
   static FXCAST_INLINE I32 start(int32_t) { return I32{}; }
   static FXCAST_INLINE void add(I32& sum, U32 nibbles, U32 bytes) {
     sum = I32(I16(sum) + multiply_byte_pairs(nibbles, bytes));
-    asm("" : "+v"(sum));  // Or GCC holds all of a block's products first, and runs out of registers.
+    keep_in_order(sum);
   }
-  static FXCAST_INLINE I32 finish(I32 sum, int32_t offset) { return add_pairs(I16(sum)) + offset; }
+  static FXCAST_INLINE I32 finish(I32 sum, int32_t offset) { return multiply_word_pairs(I16(sum), I16{} + 1) + offset; }
 };
 
 #endif

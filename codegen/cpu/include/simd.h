@@ -115,7 +115,12 @@ FXCAST_INLINE I16 multiply_byte_pairs(U32 a, U32 b) {
   return FXCAST_ASM(I16, "vpmaddubsw %2, %1, %0", "v"(a), "v"(b));
 }
 
-FXCAST_INLINE I32 add_pairs(I16 x) { return FXCAST_ASM(I32, "vpmaddwd %2, %1, %0", "v"(x), "v"(I16{} + 1)); }
+FXCAST_INLINE I32 multiply_word_pairs(I16 a, I16 b) {
+  return FXCAST_ASM(I32, "vpmaddwd %2, %1, %0", "v"(a), "v"(b));
+}
+
+// GCC would otherwise hold all the terms of an unrolled integer sum first, and run out of registers.
+FXCAST_INLINE void keep_in_order(I32& sum) { asm("" : "+v"(sum)); }
 
 // The 0 rounds to nearest, ties to even.
 FXCAST_INLINE HalfU16 to_fp16(F32 x) { return FXCAST_ASM(HalfU16, "vcvtps2ph $0, %1, %0", "x"(x)); }
