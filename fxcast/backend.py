@@ -1,6 +1,7 @@
 """The `torch.compile` backend: our passes, hooked into Inductor."""
 
 import contextlib
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,11 @@ from fxcast.options import parse_options, snapshot
 from fxcast.passes.context import Machine, Options
 
 threads.guard_our_tracing()
+
+# Inductor imports it for its first C++ build. Old releases then keep the callers' frames until some
+# later collection, and freeing DDP's frame in the middle of its next graph makes that one fail.
+with contextlib.suppress(ImportError):
+    importlib.import_module("setuptools")
 
 
 def compile_graph(

@@ -55,7 +55,7 @@ def _choices(graph: fx.Graph) -> set[fx.Node]:
     """A maximum counts if its place is used, or it is compared. One that pools changes smoothly."""
     found, extremes = set[fx.Node](), set[fx.Node]()
     for node in graph.nodes:
-        name = call_name(node) if node.op.startswith("call_") else ""
+        name = call_name(node).strip("_") if node.op.startswith("call_") else ""
         reads_one = not extremes.isdisjoint(node.all_input_nodes)
         if name in _EXTREMES or (reads_one and name in _KEEP_AN_EXTREME):
             extremes.add(node)

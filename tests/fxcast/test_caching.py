@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
@@ -41,6 +42,9 @@ def to_fp8(x):
     return x.to(torch.float8_e5m2)
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="torch precompiles only with its own backends"
+)
 def test_a_precompiled_function_loads_in_a_process_that_never_imported_fxcast(tmp_path):
     compiled = fxcast_compile(to_fp8, fullgraph=True).aot_compile(((torch.ones(64),), {}))
     compiled.save_compiled_function(str(tmp_path / "saved"))

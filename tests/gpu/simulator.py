@@ -64,5 +64,7 @@ def simulated(name, executes=True):
         stack.enter_context(driver.driving(model, executes))
         stack.enter_context(config.patch(_INDUCTOR))
         stack.enter_context(mock.patch.object(triton_heuristics, "cached_autotune", _first_config))
+        # torch 2.11 takes the fork of a process that has only counted the GPUs for a broken one.
+        stack.enter_context(mock.patch.object(torch.cuda, "_is_in_bad_fork", lambda: False))
         _forget_the_device()
         yield model

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fxcast import load
+from fxcast import load as load_model
 from fxcast.frameworks import state_file
 from tests.fxcast.debug.command import fxcast
 from tests.ranks import run_ranks
@@ -99,6 +99,6 @@ def test_a_compression_state_of_version_1_resumes_bit_for_bit():
 def test_a_saved_model_of_version_1_has_its_values():
     with torch.device("meta"):
         model = saved_model.network()
-    load(model, HERE / "model-v1")
+    load_model(model, HERE / "model-v1")
     values = {name: one + 0 for name, one in saved_model.tensors(model).items()}
     torch.testing.assert_close(values, torch.load(HERE / "model-v1/values.pt"), rtol=0, atol=0)
