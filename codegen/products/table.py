@@ -46,7 +46,7 @@ class Kernel:
     longest_sum: int = 0
     result_cost: int = 1
     """How often each element of the result passes through memory."""
-    balanced_cost: float = 1
+    balanced_cost: int = 1
     """What quantizing a balanced operand costs, as a multiple of `Hardware.element_cost`."""
 
 
@@ -76,7 +76,7 @@ TABLE = [
            packs=True, longest_sum=LONGEST_INT32_SUM),
     # It refuses 16 rows. Its sums are int32, and a kernel must read them again to scale them.
     Kernel("torch._int_mm", Has.INT8 | Has.GPU, _INT8, _INT8, kernels.in_int_mm, (32, 32),
-           result_cost=3, balanced_cost=1.75),
+           result_cost=3, balanced_cost=2),
     Kernel("torch._int_mm", Has.INT8, _INT8, _INT8, kernels.in_int_mm),
     Kernel(_SCALED_MM, Has.FP8, _E4M3, _E4M3, kernels.in_scaled_mm, (16, 16), bias=torch.bfloat16),
     Kernel(_SCALED_MM, Has.CUBLAS_SCALES, _LINES, _LINES, kernels.with_block_scales, (16, BLOCK)),
@@ -146,7 +146,7 @@ def gain(
     rows, depth, columns = sizes
     operands = zip((rows * depth, depth * columns), are_coded, strict=True)
     kernel, each = kernel_for(hardware, scheme, scheme), hardware.element_cost
-    of_operands = round(each * kernel.balanced_cost) if scheme.is_balanced else each
+    of_operands = each * (kernel.balanced_cost if scheme.is_balanced else 1)
     cost = of_operands * sum(size for size, is_coded in operands if not is_coded)
     cost += each * rows * columns * kernel.result_cost + hardware.call_cost
     saved = rows * depth * columns - cost

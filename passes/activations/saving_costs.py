@@ -13,6 +13,7 @@ from fxcast.passes.compat import aten
 from fxcast.passes.context import Context
 from fxcast.passes.graph import nodes
 from fxcast.passes.graph.nodes import value
+from fxcast.passes.matmul.lowering import is_quantizing
 
 
 @contextlib.contextmanager
@@ -30,7 +31,8 @@ def with_new_sizes(joint: fx.Graph, context: Context) -> Iterator[None]:
             isinstance(value(one), Tensor) for one in (node, base)
         ):
             continue
-        if value(node).itemsize == 1 and value(node).is_signed() and base not in savable.weights:
+        is_codes = value(node).itemsize == 1 and value(node).is_signed()
+        if (is_codes or _is_only_quantized(base)) and base not in savable.weights:
             # The partitioner doubles all that is only stored for backward, as our copies are.
             node.meta["fxcast_saved_bytes"] = 2 * nodes.byte_size(node)
         elif not savable.why_wide(base, [need]):
@@ -64,3 +66,17 @@ def _joins(joint: fx.Graph, weights: set[fx.Node]) -> Iterator[fx.Node]:
         stored_from[node] = node if is_its_own else next(iter(sources))
         if node.target is aten.add.Tensor and len(sources) > 1 and compat.memory_budget() == 1:
             yield node
+
+
+def _is_only_quantized(node: fx.Node) -> bool:
+    """Then a product's own codes are as small as a copy, and are rounded only once."""
+    uses = [(user, one) for one in nodes.aliases(node) for user in one.users]
+    reads = [
+        pair
+        for pair in uses
+        if not (nodes.is_view(pair[0]) or pair[0].target in nodes.SIZE_QUERIES)
+    ]
+    return bool(reads) and all(
+        is_quantizing(user, one) or (nodes.is_cast(user) and _is_only_quantized(user))
+        for user, one in reads
+    )

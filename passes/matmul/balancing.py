@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fxcast.codegen.products.kernels import SURVEY
 from fxcast.codegen.quant import balance
@@ -59,6 +60,9 @@ class Balancer:
                 factors = build.inlined(lambda x: SURVEY(x, is_transposed)[0], stored)
             else:
                 factors = build.inlined(balance.magnitudes, saved)
+        if not (is_weight(stored, build.place) or "recompute" in nodes.base_of(saved).meta):
+            # They are few, and the forward has the rows at hand.
+            factors.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         return self._pair(factors, side)
 
     def _pair(self, factors: fx.Node, divided_side: int) -> list[fx.Node]:

@@ -46,7 +46,7 @@ def test_the_products_that_are_converted_save_time(name, matmul, scaling, width,
             for options in ({}, {"matmul": matmul, "scaling": scaling})
         )
     is_converted = any(dtype.itemsize == 1 for dtype in narrow.products)
-    assert is_converted or (name != "A100" and (matmul, width) == ("int8", 4096))
+    assert is_converted or (matmul == "int8" and (name == "L4" or (name, width) == ("H100", 4096)))
     assert seconds(narrow, name) <= (0.9 if is_converted else 1) * seconds(wide, name)
     assert matmul == "int8" or narrow.bytes < 1.3 * wide.bytes
 
