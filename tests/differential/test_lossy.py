@@ -7,13 +7,15 @@ FXCAST_HARD=N runs N networks for each option. FXCAST_SEED chooses others.
 
 import os
 import random
+from collections import Counter
 
 import pytest
 import torch
 
 from fxcast.codegen.products.hardware import AMX_CPU, PLAIN_CPU
 from tests.differential import hard_data
-from tests.eager import amp, no_weight_cache
+from tests.differential.test_networks import PRODUCTS
+from tests.eager import amp, no_weight_cache, relative_error
 from tests.tracing import UNPACKED, GraphRecord, interpreting
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxcast. torch has no")
@@ -21,7 +23,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:fxcast. torch has no")
 COUNT = int(os.environ.get("FXCAST_HARD", 2))
 SEED = int(os.environ.get("FXCAST_SEED", 0))
 
-TIMES_BF16 = {"int8": 8, "e4m3": 25, "mxfp8": 25}
+TIMES_BF16 = {"int8": 8, "e4m3": 25}
+
+CHECKPOINTED = PRODUCTS[-1]
+"""With it a network may save nothing."""
 
 OPTIONS = [
     *({"matmul": name} for name in ("int8", "e4m3")),
@@ -49,6 +54,21 @@ def results(call, case, x, trains, enabled=True):
     return found | {"rows of the input's gradient": (of_x * case.channels)[case.is_token]}
 
 
+def times_bf16(compiled, case, inputs, trains):
+    """For each result that is finite in eager, our distance from eager over eager's from fp32."""
+    ours, own = Counter(), Counter()
+    for x in inputs:
+        got, eager = (results(one, case, x, trains) for one in (compiled, case.network))
+        exact = results(case.network, case, x, trains, enabled=False)
+        for name, want in eager.items():
+            if want.isfinite().all():
+                assert got[name].isfinite().all(), name
+                ours[name] += relative_error(got[name], want) ** 2
+                own[name] += relative_error(exact[name], want) ** 2
+    assert sum(name.startswith("rows") for name in ours) == 2 + trains
+    return {name: (ours[name] / own[name]) ** 0.5 for name in ours}
+
+
 @pytest.mark.parametrize("number", range(COUNT))
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda one: "+".join(map("-".join, one.items())))
 def test_hard_data_costs_no_more_than_the_contract_says(options, number):
@@ -59,18 +79,17 @@ def test_hard_data_costs_no_more_than_the_contract_says(options, number):
     record = GraphRecord()
     backend = interpreting(record, **options, matmul_min_size=0, cpu=cpu)
     compiled = torch.compile(case.network, backend=backend, fullgraph=True)
-    got, eager = (results(one, case, case.x, trains) for one in (compiled, case.network))
-    exact = results(case.network, case, case.x, trains, enabled=False)
+    got = results(compiled, case, case.x, trains)
+    is_lossy = any(one.schemes for stage in record.stages for one in stage.decisions)
+    products = [one.product for one in (case.network, *case.network.blocks)]
+    assert is_lossy or (CHECKPOINTED in products and "activations" in options)
 
-    assert any(one.schemes for stage in record.stages for one in stage.decisions)
-    errors = {}
-    for name, want in eager.items():
-        if want.isfinite().all():
-            assert got[name].isfinite().all(), name
-            ours, own = ((one[name].double() - want).norm() for one in (got, exact))
-            errors[name] = float(ours / own)
-    assert sum(name.startswith("rows") for name in errors) == 2 + trains
-    assert max(errors.values()) <= max(TIMES_BF16[name] for name in options.values()), errors
+    # One loud token may make up a whole result. So a miss is judged again, on 16 such inputs.
+    bound, inputs = max(TIMES_BF16[name] for name in options.values()), [case.x]
+    if max(times_bf16(compiled, case, inputs, trains).values()) > bound:
+        inputs += [case.x * torch.randn(case.x.shape).sign() for _ in range(15)]
+        errors = times_bf16(compiled, case, inputs, trains)
+        assert max(errors.values()) <= bound, errors
 
     # Other rows change no bit of a row's results.
     others = torch.rand(case.is_token.shape) < 0.5
