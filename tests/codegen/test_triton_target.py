@@ -22,7 +22,7 @@ from fxcast.codegen.ir import parse
 from fxcast.codegen.layout import tile_order
 from fxcast.codegen.proofs import NO_PROOFS, Proofs
 from fxcast.codegen.quant.scheme import ROW_SCHEMES
-from fxcast.passes.weights.forms import Matrix
+from fxcast.passes.weights.coded import encode
 from tests import recipes
 from tests.codegen import oracle
 from tests.eager import BF16, FP16, assert_same
@@ -377,11 +377,10 @@ def test_a_weight_is_decoded_in_its_product(name, sizes):
     count, depth, columns = sizes
     x, weight = torch.randn(count, depth).to(FP16), torch.randn(columns, depth)
     bias = torch.randn(columns).to(FP16)
-    codes, scales, *factors, wide_bias = Matrix(FP16, ROW_SCHEMES[name], is_packed=False).make(
-        [weight, bias]
-    )
-    rows, result = (x * factors[0]).to(FP16) if factors else x, x.new_empty(count, columns)
-    programs, arguments = gpu_kept.arguments(rows, codes, scales, wide_bias, result)
+    scheme = ROW_SCHEMES[name]
+    codes, scales, factors, _ = encode(scheme, weight, is_balanced=scheme.is_balanced)
+    rows, result = x if factors is None else (x * factors).to(FP16), x.new_empty(count, columns)
+    programs, arguments = gpu_kept.arguments(rows, codes, scales.flatten(), bias.float(), result)
     gpu_elementwise.load_module(gpu_kept.source(ROW_SCHEMES[name].element, ())).kernel[(programs,)](
         **arguments
     )

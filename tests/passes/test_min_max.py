@@ -17,6 +17,7 @@ def run(**options):
     x, y = torch.randn(2, 16, 32, device="cuda")
     x[1, 3], x[2, 4], y[3, 5] = -torch.nan, -torch.inf, torch.nan
     inputs = [x, y, nn.Parameter(torch.randn(16, 32, device="cuda"))]
+    options["scaling"] = "tensor"  # Inductor's own kernels store these codes
     with amp(device="cuda"), torch.no_grad():
         got = fxcast_compile(bounded, matmul="int8", matmul_min_size=0, **options)(*inputs)
         assert_same(got[1:], bounded(*inputs)[1:])
