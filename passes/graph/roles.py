@@ -89,12 +89,13 @@ def mark_roles(graph: fx.Graph, models_with: Callable[[Tensor], Collection[nn.Mo
     real = {id(example(one)): compat.real_input(one) for one in graph.find_nodes(op="placeholder")}
     lookups = (call for call in calls_in(graph) if call_name(call) == "embedding")
     tables = [real.get(id(example(one))) for call in lookups for one in call.all_input_nodes]
-    layers = {call for part in graphs_in(graph) for call in applied_weights(part)}
+    parts = {part: applied_weights(part) for part in graphs_in(graph)}
+    layers = {call for calls in parts.values() for call in calls}
     layers.update(filter(is_product, calls_in(graph)))
     ranked = choices.ranked(graph, layers)
     leaving = choices.ranked(graph, layers, True) if compat.ends_at_a_break(graph) else set()
-    for part in graphs_in(graph):
-        applied = applied_weights(part).items()
+    for part, calls in parts.items():
+        applied = calls.items()
         products = {call: real.get(id(example(one))) for call, one in applied if is_product(call)}
         feeding, heads, seen = set[fx.Node](), set[int](), set(map(id, products.values()))
         for node in reversed(part.nodes):
