@@ -13,8 +13,9 @@ from fxcast import caching, compat
 from fxcast.codegen.products import kernels
 from fxcast.driver import Compilation
 from fxcast.passes.compat import without_autocast
+from fxcast.passes.direct import calls  # noqa: F401  (it registers lowerings)
 from fxcast.passes.graph.subgraphs import mark_inlined
-from fxcast.passes.runtime import fp8_cast, gradient_ops, kept_ops, ops, wire_ops
+from fxcast.passes.runtime import attention_ops, fp8_cast, gradient_ops, kept_ops, ops, wire_ops
 from fxcast.passes.soundness.checks import checking_inductor
 from fxcast.passes.weights import shrunk
 
@@ -59,7 +60,7 @@ def _imports_for(module: nn.Module) -> list[str]:
     """Generated code may be saved, and loaded by a process that has not imported fxcast."""
     parts = [one for one in module.modules() if isinstance(one, fx.GraphModule)]
     called = {getattr(node.target, "namespace", "") for one in parts for node in one.graph.nodes}
-    modules = fp8_cast, gradient_ops, kept_ops, kernels, ops, shrunk, wire_ops
+    modules = attention_ops, fp8_cast, gradient_ops, kept_ops, kernels, ops, shrunk, wire_ops
     return [one.__name__ for one in modules] if "fxcast" in called else []
 
 

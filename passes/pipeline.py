@@ -30,6 +30,7 @@ from fxcast.passes.graph import nodes
 from fxcast.passes.graph.halves import Halves
 from fxcast.passes.graph.origin import origin_of
 from fxcast.passes.graph.subgraphs import is_inlined
+from fxcast.passes.matmul.attention import attention
 from fxcast.passes.matmul.choose import choose
 from fxcast.passes.matmul.product import product
 from fxcast.passes.matmul.scaled import scaled
@@ -98,6 +99,8 @@ PASSES = [
     # After the split, so that backward saves the narrow tensors.
     Pass("scalars", Level.SPLIT, scalars, is_exact=True),
     Pass("product", Level.SPLIT, product, is_exact=False, calls_kernels=True),
+    # Before `widen`, which takes the attention that this leaves.
+    Pass("attention", Level.SPLIT, attention, is_exact=False, calls_kernels=True),
     Pass("widen", Level.SPLIT, widen, is_exact=False),
     # After every pass that adds casts.
     Pass("fuse", Level.SPLIT, fuse, is_exact=True, calls_kernels=True),

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from fxcast.codegen import compat
 from fxcast.codegen.cpp_target import max_threads
 from fxcast.codegen.cpu import isa
 from fxcast.codegen.cpu.packed import PANEL, STEP, integer_engine
-from fxcast.codegen.cpu.templates import Argument, instance
+from fxcast.codegen.cpu.templates import Argument, Template, instance
 from fxcast.codegen.quant.scheme import Scheme
 
 _CODES = {torch.bfloat16: "bf16_pairs", torch.int8: "int8_quads", torch.float8_e4m3fn: "e4m3_quads"}
@@ -32,7 +33,7 @@ def lay_out(matrix: Tensor) -> Tensor:
 
 def rows_of(panels: Tensor, rows: Tensor) -> Tensor:
     """These rows of the matrix that `lay_out` was given, with its padding."""
-    units: Tensor = panels.view(torch.int32).unflatten(1, (-1, 2, 16, 16))
+    units: Tensor = panels.view(torch.uint8).unflatten(1, (-1, 2, 16, 16, 4))
     return units[rows // PANEL, :, rows % PANEL // 16, :, rows % 16].flatten(1).view(panels.dtype)
 
 
@@ -42,24 +43,30 @@ def _nibble_rule() -> str:
     return "PlainNibbles" if isa.instruction_set() == "portable" else "PairNibbles"
 
 
-def bind(
-    function: str, like: Tensor, depth: int, scheme: Scheme, scales: torch.dtype
-) -> Callable[..., Tensor]:
-    """A function of kept.h, for results like `like`. It sums in fp32, and rounds once."""
+def template(function: str, dtype: torch.dtype, scheme: Scheme, scales: Any) -> Template:
+    """A function of kept.h, for rows of `dtype`. It sums in fp32, and rounds once."""
     pairs = "Tiles<float>" if isa.has("amx_bf16") else "Vectors<PairDots>"
     stored, hadamard = scheme.element, scheme.hadamard
     arguments: dict[str, tuple[Argument, ...]] = {
-        "multiply_quantized": (integer_engine(), like.dtype),
-        "multiply_digits": (integer_engine(), like.dtype, hadamard),
-        "multiply_nibbles": (_nibble_rule(), like.dtype, scales),
-        "multiply_words": (like.dtype, hadamard),
+        "multiply_quantized": (integer_engine(), dtype),
+        "multiply_digits": (integer_engine(), dtype, hadamard),
+        "multiply_nibbles": (_nibble_rule(), dtype, scales),
+        "multiply_words": (dtype, hadamard),
         "multiply_pairs": (pairs, _CODES[stored]),
-        "multiply_floats": (_CODES[stored], like.dtype, hadamard),
+        "multiply_floats": (_CODES[stored], dtype, hadamard),
     }
+    return function, *arguments[function]
+
+
+def bind(
+    function: str, like: Tensor, depth: int, scheme: Scheme, scales: torch.dtype
+) -> Callable[..., Tensor]:
+    """The product for results like `like`."""
     *leading, columns = like.shape
     sizes = math.prod(leading), depth, columns
     layout = tuple(like.shape), like.stride(), like.dtype
-    kernel = instance(function, *arguments[function]) if sizes[0] else lambda job: None
+    chosen = template(function, like.dtype, scheme, scales)
+    kernel = instance(*chosen) if sizes[0] else lambda job: None
 
     # Decoding feels each line here, since the weight has just pushed them all out of the cache.
     def multiply(

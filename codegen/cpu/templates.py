@@ -1,7 +1,9 @@
 """Builds an instance of one of the products' C++ templates."""
 
+import ctypes
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -11,6 +13,8 @@ from fxcast.codegen.cpu.toolchain import load_library
 from fxcast.codegen.ir import require_format
 
 Argument = str | bool | torch.dtype
+Template = tuple[Any, ...]
+"""A function's name, and then its arguments."""
 Launch = Callable[[bytes], None]
 """Takes the packed fields of the template's job."""
 
@@ -23,6 +27,7 @@ extern "C" void kernel(const {job}* job) {{ {function}<{arguments}>(*job); }}
 """
 
 _HEADERS_AND_JOBS = {
+    "attend": ("attention.h", "Attention"),
     "multiply": ("gemm.h", "Product"),
     "pack": ("packing.h", "Packing"),
     "multiply_nibbles": ("int4.h", "KeptProduct"),
@@ -30,6 +35,7 @@ _HEADERS_AND_JOBS = {
     "survey": ("balance.h", "Survey"),
     "multiply_packed": ("packed_product.h", "PackedProduct"),
 }
+_CONTRACTED = ("attend", "multiply_floats", "multiply_nibbles")
 
 
 def source(function: str, *arguments: Argument) -> str:
@@ -42,10 +48,20 @@ def instance(function: str, *arguments: Argument) -> Launch:
     return _build(function, arguments, isa.instruction_set())
 
 
+def name_of(template: Template) -> str:
+    return " ".join(map(_spelled, template))
+
+
+def address_of(name: str) -> int | None:
+    """For generated C++, which calls the instance with a pointer to its job."""
+    kernel: Any = instance(*name.split())
+    return ctypes.cast(kernel, ctypes.c_void_p).value
+
+
 @functools.cache
 def _build(function: str, arguments: tuple[Argument, ...], instruction_set: str) -> Launch:
     flags = cpp_target.FLAGS[instruction_set]
-    if function in ("multiply_floats", "multiply_nibbles") and instruction_set != "portable":
+    if function in _CONTRACTED and instruction_set != "portable":
         flags = *flags, "-mfma", "-ffp-contract=fast"
     kernel = load_library(source(function, *arguments), flags).kernel
     kernel.restype = None

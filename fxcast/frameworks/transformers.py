@@ -1,4 +1,4 @@
-"""fxcast under transformers' Trainer, whose `torch_compile_backend` refuses our name."""
+"""fxcast under transformers: `serve`, and a Trainer, whose own options refuse our backend."""
 
 import functools
 import os
@@ -17,6 +17,9 @@ from fxcast.frameworks import state_file
 from fxcast.frameworks.accelerate import compile_in_place
 from fxcast.frameworks.window import Window
 from fxcast.options import parse_options
+from fxcast.serving.serve import serve
+
+__all__ = ["Attachment", "TrainerWatch", "attach", "serve"]
 
 
 def attach(

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fxcast.codegen.custom_ops import define
 from fxcast.codegen.formats import dtype_name
-from fxcast.codegen.products.hardware import this_cpu, this_gpu
-from fxcast.codegen.products.table import Right, kernel_for
+from fxcast.codegen.products.hardware import Hardware, this_cpu, this_gpu
+from fxcast.codegen.products.table import Kernel, Right, kernel_for
 from fxcast.codegen.quant.scheme import INT4, SCHEMES, Scheme
 from fxcast.passes import compat
 
@@ -30,6 +30,18 @@ def kept_scheme(stored: torch.dtype, hadamard: bool) -> Scheme:
     return replace(SCHEMES.get(dtype_name(stored), Scheme.plain(stored)), hadamard=hadamard)
 
 
+def kept_kernel(
+    on: Hardware,
+    dtype: torch.dtype,
+    right: Scheme,
+    rows: int,
+    depth: int,
+    quantizes_from: int | None,
+) -> Kernel:
+    left = Scheme.plain(dtype) if quantizes_from is None or rows < quantizes_from else right
+    return kernel_for(on, left, right, Right.KEPT, rows, depth)
+
+
 @functools.lru_cache(maxsize=1024)
 def _chosen(
     is_cpu: bool,
@@ -42,9 +54,8 @@ def _chosen(
     quantizes_from: int | None,
 ) -> Any:
     right, count = kept_scheme(stored, hadamard), math.prod(shape[:-1])
-    left = Scheme.plain(dtype) if quantizes_from is None or count < quantizes_from else right
     hardware = this_cpu() if is_cpu else this_gpu()
-    kernel = kernel_for(hardware, left, right, Right.KEPT, count, shape[-1])
+    kernel = kept_kernel(hardware, dtype, right, count, shape[-1], quantizes_from)
     like = torch.empty(*shape[:-1], columns, dtype=dtype, device="meta")
     return kernel.run(like, shape[-1], right, scale_dtype)
 

@@ -253,4 +253,7 @@ _ROWS = define(
     torch.Tag.needs_contiguous_strides,
 )
 
+INLINED = {_ROWS: _values_of_rows}
+"""For a tracer whose graph will be compiled, so that a lookup is one fused kernel."""
+
 torch.serialization.add_safe_globals([ShrunkWeight, View])

@@ -1,0 +1,89 @@
+"""The private parts of Inductor that a direct call needs, and nothing else."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+from torch._ops import OpOverload
+
+
+class Buffer(NamedTuple):
+    """A tensor of the generated code. Its address is C++, and its sizes are expressions."""
+
+    address: str
+    shape: Sequence[Any]
+    strides: Sequence[Any]
+    dtype: torch.dtype
+
+
+Writer = Callable[[list[Buffer | None], Callable[[Any], str]], str]
+"""Gives a call's C++, from its inputs and then its result, and from what spells an expression."""
+
+
+class _Call(ir.ExternKernelOut):
+    write: Writer
+    is_given: list[bool]
+    preamble: str
+
+    def codegen(self, wrapper: Any) -> None:
+        if self.preamble not in wrapper.header.getvalue():
+            wrapper.header.splice(self.preamble)
+        buffers = iter(map(_buffer, (*self.inputs, self)))
+        operands = [next(buffers) if is_given else None for is_given in (*self.is_given, True)]
+        wrapper.writeline(self.write(operands, wrapper.codegen_sizevar))
+
+
+def _buffer(node: Any) -> Buffer:
+    layout = node.get_layout()
+    address = f"fxcast_address({node.get_name()})"
+    if layout.offset != 0:
+        offset = V.graph.wrapper_code.codegen_sizevar(layout.offset * layout.dtype.itemsize)
+        address = f"{address} + ({offset})"
+    return Buffer(address, layout.size, layout.stride, layout.dtype)
+
+
+def add_call(inputs: Sequence[Any], preamble: str, write: Writer) -> Any:
+    """Lowers the current node. Its result is laid out as its fake value is."""
+    fake = V.graph.current_node.meta["val"]
+    sizes, strides = (ir.convert_shape_to_inductor(one) for one in (fake.shape, fake.stride()))
+    layout = ir.FixedLayout(fake.device, fake.dtype, sizes, strides)
+    given = [one for one in inputs if one is not None]
+    call = _Call(layout, given, python_kernel_name="fxcast", cpp_kernel_name="fxcast")
+    call.write, call.preamble = write, preamble
+    call.is_given = [one is not None for one in inputs]
+    return ir.TensorBox.create(call)
+
+
+def fixed(size: Any) -> int:
+    """With a guard, if it is dynamic."""
+    return V.graph.sizevars.guard_int(size)
+
+
+def contiguous(tensor: Any) -> Any:
+    if tensor is None:
+        return None
+    return ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(tensor))
+
+
+def with_contiguous_rows(tensor: Any) -> Any:
+    if tensor is None:
+        return None
+    stored = ir.ExternKernel.realize_input(tensor)
+    _, layout = ir.as_storage_and_layout(stored, freeze=True)
+    has_rows = V.graph.sizevars.statically_known_equals(layout.stride[-1], 1)
+    return stored if has_rows else contiguous(stored)
+
+
+def lower_in_cpp_wrapper(op: OpOverload, lower: Callable[..., Any]) -> None:
+    """For CPU tensors. Everywhere else Inductor calls `op` itself."""
+    usual = lowering.fallback_handler(op)
+
+    def either(first: Any, *rest: Any) -> Any:
+        is_direct = V.graph.cpp_wrapper and not V.graph.aot_mode
+        return (lower if is_direct and first.get_device().type == "cpu" else usual)(first, *rest)
+
+    if torch.Tag.needs_contiguous_strides in op.tags:
+        lowering.add_layout_constraint(op, lowering.require_contiguous_strides)
+    lowering.register_lowering(op, type_promotion_kind=None)(either)
