@@ -76,7 +76,7 @@ def _contender(folder: Path, format: str) -> Callable[[int], list[float]]:
 
     def request(count: int) -> list[float]:
         ids, clock = torch.tensor([_PROMPT]), _Clock()
-        how = {"max_new_tokens": count, "do_sample": False, "eos_token_id": -1, "pad_token_id": 0}
+        how = {"max_new_tokens": count, "do_sample": False, "eos_token_id": 0, "pad_token_id": 0}
         model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **how)
         return clock.times[1:]
 
@@ -100,7 +100,8 @@ def _start(folder: Path, format: str) -> float:
 
 def _round() -> tuple[float, float, float]:
     start = time.perf_counter()
-    first, *_, last = _process["request"](_NEW_TOKENS + 1)
+    first, *_, last = times = _process["request"](_NEW_TOKENS + 1)
+    assert len(times) == _NEW_TOKENS + 1, "the model has ended its text early"
     return first - start, last - first, _mebibytes("VmHWM") - _process["imports"]
 
 

@@ -34,7 +34,7 @@ class Graph:
     compiled: Callable[..., Sequence[Tensor]] = field(repr=False)
 
     def fits(self, call: Call) -> bool:
-        return compat.satisfies(call.sizes, self.guards)
+        return _allow(self.guards, call)
 
     def run(self, weights: Sequence[Tensor], call: Call) -> Any:
         sizes = [call.sizes[at] for at in self.sizes]
@@ -43,6 +43,12 @@ class Graph:
         if self.change:
             caches.apply(self.change, call.cache, call.tokens, tensors)
         return result
+
+
+def _allow(guards: str, call: Call) -> bool:
+    """As in `torch.export`, what holds for two sequences holds for one. Only layouts differ."""
+    two = [max(one, 2) if at in call.batches else one for at, one in enumerate(call.sizes)]
+    return compat.satisfies(call.sizes, guards) or compat.satisfies(two, guards)
 
 
 def compile_step(state: State, call: Call, options: Mapping[str, Any]) -> Graph:
@@ -57,7 +63,7 @@ def _compiled(state: State, call: Call, options: Mapping[str, Any], batch: int |
     tracer = compat.Tracer()
 
     def guards() -> str:
-        if not compat.satisfies(call.sizes, found := tracer.guards(sizes)):
+        if not _allow(found := tracer.guards(sizes), call):
             raise UntraceableError("its graph does not hold for these sizes")
         return found
 
@@ -121,7 +127,7 @@ class _Step:
 
 
 class _FlatRows(TorchFunctionMode):
-    """For a slice of the tokens, `linear` would ask whether the batch is 1, and repeat its weight."""
+    """For a slice of the tokens, `linear` would repeat its weight for each sequence."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.linear or kwargs or args[0].dim() < 3 or args[1].dim() != 2:
