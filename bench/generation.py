@@ -1,7 +1,7 @@
 """Times `serve` through `generate`, beside llama.cpp: python -m bench.generation [MODEL ...]
 
-It needs `pip install llama-cpp-python gguf`, which compiles for this CPU. Each contender has its own
-process, which starts from a saved file with warm caches. They take turns at one greedy request.
+It needs `pip install llama-cpp-python gguf`, which compiles for this CPU. Each contender has its
+own process, which starts from a saved file with warm caches. They take turns at one request.
 """
 
 import argparse

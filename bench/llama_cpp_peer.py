@@ -30,7 +30,9 @@ def write(model: Any, folder: Path, formats: list[str]) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # it rotates neighbouring pairs
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            weight = (
+                weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            )
         values = weight.detach().half() if weight.dim() == 2 else weight.detach().float()
         file.add_tensor(names.get_name(name, (".weight",)), values.numpy())
     file.write_header_to_file()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fxcast.passes.graph.roles import is_head, is_named_head
+from fxcast.passes.runtime.kept_ops import STACK_MULTIPLE
 from fxcast.passes.weights.coded import Coded
 from fxcast.passes.weights.shrunk import ShrunkWeight, View
 
@@ -22,26 +23,37 @@ class Layer:
     """Each place that it has in the model, such as in a tied embedding."""
     is_head: bool
     is_router: bool
+    key: str = "weight"
+    """Its name in those layers. Any other stands for stacked experts."""
 
     @property
     def weight(self) -> Tensor:
-        weight: Tensor = self.modules[0].get_parameter("weight")
+        weight: Tensor = self.modules[0].get_parameter(self.key)
         return weight
 
     @property
+    def is_linear(self) -> bool:
+        return isinstance(self.modules[0], nn.Linear)
+
+    @property
     def is_transposed(self) -> bool:
-        return not isinstance(self.modules[0], nn.Linear)
+        return bool(getattr(self.modules[0], "is_transposed", True)) and not self.is_linear
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of `matrix`."""
+        depth = self.weight.shape[-2 if self.is_transposed else -1]
+        return self.weight.numel() // depth, depth
 
     @property
     def matrix(self) -> Tensor:
-        """With a row for each output."""
-        return self.weight.T if self.is_transposed else self.weight
+        """With a row for each output, of one expert after another."""
+        return (self.weight.mT if self.is_transposed else self.weight).flatten(0, -2)
 
     def shrunk(self, coded: Coded, dtype: torch.dtype) -> nn.Parameter:
-        rows, depth = self.matrix.shape
+        shown = View(*self.shape, dtype, self.is_transposed, tuple(self.weight.shape[:-2]))
         with torch.inference_mode(False):
-            weight = ShrunkWeight(coded.laid_out(), View(rows, depth, dtype, self.is_transposed))
-            return nn.Parameter(weight, requires_grad=False)
+            return nn.Parameter(ShrunkWeight(coded.laid_out(), shown), requires_grad=False)
 
     def install(self, coded: Coded, dtype: torch.dtype) -> None:
         weight = self.shrunk(coded, dtype)
@@ -62,12 +74,14 @@ def bare_model(model: object, function: str) -> nn.Module:
 def layers_of(model: nn.Module) -> list[Layer]:
     holders: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
     applying: dict[int, dict[str, nn.Module]] = defaultdict(dict)
+    layers = []
     for name, module in model.named_modules():
         for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             holders[id(parameter)].append((module, key))
             if key == "weight" and _is_linear(module, parameter):
                 applying[id(parameter)][name] = module
-    layers = []
+            elif _is_stack(module, parameter) and len(places := holders[id(parameter)]) == 1:
+                layers.append(Layer(name, [module], places, False, False, key))
     for number, named in applying.items():
         name, module = next(iter(named.items()))
         weight = module.get_parameter("weight")
@@ -79,12 +93,22 @@ def layers_of(model: nn.Module) -> list[Layer]:
 
 def _is_linear(module: nn.Module, weight: Tensor) -> bool:
     """GPT-2's `Conv1D` is a linear layer with a transposed weight."""
-    if not (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"):
+    is_linear = isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+    return is_linear and _holds_matrices(weight, 2)
+
+
+def _is_stack(module: nn.Module, weight: Tensor) -> bool:
+    """Only transformers' experts say which way round their matrices are."""
+    is_transposed = getattr(module, "is_transposed", None)
+    if not (hasattr(module, "num_experts") and isinstance(is_transposed, bool)):
         return False
-    if isinstance(weight, ShrunkWeight):
-        return True
+    return _holds_matrices(weight, 3) and weight.shape[1 + is_transposed] % STACK_MULTIPLE == 0
+
+
+def _holds_matrices(weight: Tensor, rank: int) -> bool:
     is_plain = type(weight) is nn.Parameter and weight.layout == torch.strided
-    return is_plain and weight.dim() == 2 and weight.is_floating_point() and weight.numel() > 0
+    is_known = is_plain or isinstance(weight, ShrunkWeight)
+    return is_known and weight.dim() == rank and weight.is_floating_point() and weight.numel() > 0
 
 
 def _is_router(model: nn.Module, name: str) -> bool:

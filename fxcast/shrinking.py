@@ -75,7 +75,7 @@ def _choose(model: nn.Module, format: str, precision: Plan) -> dict[Layer, Schem
                 f"fxcast: {layer.name!r} is on the meta device; load its weights first"
             )
         # Files have no place for a part of a block.
-        is_ragged = layer.matrix.shape[1] % (scheme.block[1] or 1)
+        is_ragged = layer.shape[1] % (scheme.block[1] or 1)
         chosen[layer] = WEIGHT_SCHEMES["int8"] if is_ragged else scheme
     return chosen
 
@@ -97,9 +97,10 @@ def _with_grams(
     while layers:
         count, room = 0, _GRAM_BYTES
         while count < len(layers) and (room > 0 or not count):
-            room, count = room - 4 * layers[count].matrix.shape[1] ** 2, count + 1
+            room, count = room - 4 * layers[count].shape[1] ** 2, count + 1
         now, layers = layers[:count], layers[count:]
-        grams = _grams(model, [one for one in now if not one.is_head], batches) if batches else {}
+        heard = [one for one in now if not one.is_head and one.weight.dim() == 2]
+        grams = _grams(model, heard, batches) if batches and heard else {}
         yield from ((one, grams.pop(one, None)) for one in now)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fxcast.codegen import compat
@@ -14,6 +13,7 @@ from fxcast.codegen.cpp_target import max_threads
 from fxcast.codegen.cpu import isa
 from fxcast.codegen.cpu.packed import PANEL, STEP, integer_engine
 from fxcast.codegen.cpu.templates import Argument, Template, instance
+from fxcast.codegen.quant.reference import padded
 from fxcast.codegen.quant.scheme import Scheme
 
 _CODES = {torch.bfloat16: "bf16_pairs", torch.int8: "int8_quads", torch.float8_e4m3fn: "e4m3_quads"}
@@ -23,11 +23,9 @@ _pack_job = struct.Struct("10q").pack
 
 def lay_out(matrix: Tensor) -> Tensor:
     """A matrix of bf16 or of codes, with one row for each output, as a right operand's panels."""
-    rows, depth = matrix.shape
-    raw = matrix.contiguous().view(torch.uint8)
-    padded = F.pad(raw, (0, -depth % STEP * matrix.itemsize, 0, -rows % PANEL))
+    raw = padded(matrix.contiguous().view(torch.uint8), (PANEL, STEP * matrix.itemsize))
     # Panel, tile, row, step and unit.
-    units: Tensor = padded.view(torch.int32).unflatten(1, (-1, 16)).unflatten(0, (-1, 2, 16))
+    units: Tensor = raw.view(torch.int32).unflatten(1, (-1, 16)).unflatten(0, (-1, 2, 16))
     return units.permute(0, 3, 1, 4, 2).contiguous().flatten(1).view(matrix.dtype)
 
 
@@ -51,6 +49,7 @@ def template(function: str, dtype: torch.dtype, scheme: Scheme, scales: Any) -> 
         "multiply_quantized": (integer_engine(), dtype),
         "multiply_digits": (integer_engine(), dtype, hadamard),
         "multiply_nibbles": (_nibble_rule(), dtype, scales),
+        "multiply_decoded": (pairs, scales),
         "multiply_words": (dtype, hadamard),
         "multiply_pairs": (pairs, _CODES[stored]),
         "multiply_floats": (_CODES[stored], dtype, hadamard),

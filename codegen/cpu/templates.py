@@ -31,6 +31,7 @@ _HEADERS_AND_JOBS = {
     "multiply": ("gemm.h", "Product"),
     "pack": ("packing.h", "Packing"),
     "multiply_nibbles": ("int4.h", "KeptProduct"),
+    "multiply_decoded": ("int4.h", "KeptProduct"),
     "multiply_words": ("words.h", "KeptProduct"),
     "survey": ("balance.h", "Survey"),
     "multiply_packed": ("packed_product.h", "PackedProduct"),

@@ -22,6 +22,8 @@ class Has(enum.Flag):
     VNNI = enum.auto()
     """Those that our CPU kernels use: VNNI's or AMX's."""
     BF16_DOTS = enum.auto()
+    BF16_TILES = enum.auto()
+    """AMX's."""
     FP8 = enum.auto()
     FP8_STACKS = enum.auto()
     CUBLAS_SCALES = enum.auto()
@@ -79,8 +81,9 @@ def this_cpu() -> Hardware:
     cpu = AMX_CPU if isa.has("amx_int8") else VNNI_CPU if isa.has("avx512_vnni") else PLAIN_CPU
     if isa.instruction_set() != "portable":
         cpu = replace(cpu, has=cpu.has | Has.VECTORS)
-    has_dots = isa.has("amx_bf16") or isa.has("avx512_bf16")
-    return replace(cpu, has=cpu.has | Has.BF16_DOTS) if has_dots else cpu
+    if isa.has("amx_bf16"):
+        return replace(cpu, has=cpu.has | Has.BF16_DOTS | Has.BF16_TILES)
+    return replace(cpu, has=cpu.has | Has.BF16_DOTS) if isa.has("avx512_bf16") else cpu
 
 
 def this_gpu() -> Hardware:

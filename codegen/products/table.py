@@ -89,6 +89,8 @@ TABLE = [
 
     Kernel("fxcast's Triton kernel", Has.GPU, _WIDE, [*_CODES, INT4], gpu_kept.bind,
            takes=Right.KEPT),
+    # Decoding a panel has about the instructions of 30 rows' products with VNNI.
+    _kept("multiply_decoded", Has.BF16_TILES, _BF16, [INT4], fewest_rows=64),
     _kept("multiply_nibbles", Has.CPU, _WIDE, [INT4]),
     _kept("multiply_quantized", Has.CPU, [_ROTATED], [_ROTATED]),
     _kept("multiply_digits", Has.VNNI, _WIDE, _INT8, longest_sum=LONGEST_INT32_SUM),

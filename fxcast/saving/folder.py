@@ -115,11 +115,11 @@ class Reader:
         return self.paths[name].suffix == ".fxcast"
 
     def read(self, name: str) -> Tensor | None:
-        """The file is opened for each, since its pages count as resident while it is mapped."""
+        """A view of the file, which is mapped anew for each: its pages count as resident."""
         if (path := self.paths.get(name)) is None:
             return None
         with _named(path), safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(name).clone()
+            tensor: Tensor = file.get_tensor(name)
             if name in self._checksums and self._checksums[name] != _checksum(tensor):
                 raise SafetensorError(f"the bytes of {name!r} have changed")
         return tensor

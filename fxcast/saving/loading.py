@@ -75,14 +75,17 @@ class _Loader:
         new = self._weight(layer, name) if coded else self._reader.read(name)
         if isinstance(new, Coded):
             assert layer
-            return layer.shrunk(new.to(device), old.dtype)
+            # The codes are copied as they are laid out. One more copy would fragment the heap.
+            rest = (one if one is None else one.to(device, copy=True) for one in new[2:])
+            scales = new.scales.to(device, copy=not new.has_words)
+            return layer.shrunk(Coded(new.codes.to(device), scales, *rest), old.dtype)
         if new is None:
             cure = "" if is_state else "; leave the buffers off the meta device"
             raise self._misfit(f"{name!r} is missing{cure}")
         if new.shape != old.shape and is_state:
             shapes = f"{[*new.shape]}, but the model's has {[*old.shape]}"
             raise self._misfit(f"{name!r} has the shape {shapes}")
-        new = new.to(device, old.dtype)
+        new = new.to(device, old.dtype, copy=True)
         return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
 
     def _weight(self, layer: Layer | None, name: str) -> Coded | Tensor:
@@ -92,13 +95,14 @@ class _Loader:
         if parts["_packed"] is None:  # else these are the values, which only transformers needs
             parts[""] = self._reader.read(name)
         try:
-            weight = weight_from(parts.get, *layer.matrix.shape)
+            weight = weight_from(parts.get, *layer.shape)
         except ValueError as error:
             raise self._misfit(f"{name!r} {error}") from None
         if isinstance(weight, Coded):
             return weight
         self._widened.append(name)
-        return weight.T.contiguous() if layer.is_transposed else weight
+        weight = weight.unflatten(0, (*layer.weight.shape[:-2], -1))
+        return weight.mT.contiguous() if layer.is_transposed else weight
 
     def finish(self) -> None:
         known = {unwrapped(name) + suffix for name in self._tensors for suffix in ("", *SUFFIXES)}

@@ -50,7 +50,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             continue
         shared |= named
         formats[unwrapped(layer.name)] = kept_scheme(coded.codes.dtype, False).name
-        foreign += [layer.name] * layer.is_transposed
+        foreign += [layer.name] * (not layer.is_linear)
     texts = _configs(model, formats, list(layers.values())) if is_pretrained else {}
     files.write(Path(folder).expanduser(), shared, own, texts)
     if is_pretrained and foreign:

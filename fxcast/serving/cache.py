@@ -190,7 +190,9 @@ def change_of(cache: Cache, before: Any, tokens: Any, results: list[Tensor]) -> 
     for part, lengths, more in zip(_parts(cache), before, (tokens, 0), strict=False):
         layers: list[Any] = part.layers
         for at, length in lengths.items():
-            if not (layers[at].layout and statically_known_true(layers[at].lengths[0] == length + more)):
+            if not (
+                layers[at].layout and statically_known_true(layers[at].lengths[0] == length + more)
+            ):
                 raise UntraceableError("it does more to its cache than to add each token")
         filled.append(tuple(one.is_initialized and not one.layout for one in layers))
         results += [x for one in layers if one.is_initialized and not one.layout for x in one.rooms]

@@ -24,10 +24,6 @@ class _Nest(NamedTuple):
     parts: tuple[Any, ...]
 
 
-class _Size(NamedTuple):
-    """A number such as `logits_to_keep`, which may differ from call to call."""
-
-
 class _TheCache(NamedTuple):
     """Among the results, the cache that the call was given."""
 
@@ -63,9 +59,6 @@ class Call:
             self.batches += range(first, len(self.sizes), 3)
             self.pasts += range(first + 2, len(self.sizes), 3)
             return described
-        if type(one) is int and one > 1:
-            self.sizes.append(one)
-            return _Size()
         return _constant(one, "was given")
 
     def shapes(self, sizes: Sequence[Any]) -> list[tuple[Any, ...]]:
@@ -77,8 +70,6 @@ class Call:
                 shapes.append(tuple(next(given) for _ in next(tensors).shape))
             elif isinstance(one, caches.Described):
                 shapes.extend(caches.room_shapes(one, tensors, given))
-            elif isinstance(one, _Size):
-                next(given)
 
         _unnested(self.signature, add, builds=False)
         return shapes
@@ -94,7 +85,7 @@ class Call:
                 return next(each)
             if isinstance(one, caches.Described):
                 return caches.rebuilt(one, each, given)
-            return next(given) if isinstance(one, _Size) else one
+            return one
 
         return _unnested(self.signature, build)  # type: ignore[no-any-return]
 
@@ -137,4 +128,8 @@ def _unnested(one: Any, leaf: Any, builds: bool = True) -> Any:
     parts = [_unnested(part, leaf, builds) for part in one.parts]
     if not builds:
         return None
-    return one.kind(parts) if one.names is None else one.kind(**dict(zip(one.names, parts, strict=True)))
+    return (
+        one.kind(parts)
+        if one.names is None
+        else one.kind(**dict(zip(one.names, parts, strict=True)))
+    )

@@ -80,7 +80,9 @@ class Tracer:
         for node in module.graph.nodes:
             if "val" in node.meta:
                 node.meta["example_value"] = node.meta.pop("val")
-        return fx.GraphModule(module, module.graph)  # without the tracer's notes, which key no cache
+        return fx.GraphModule(
+            module, module.graph
+        )  # without the tracer's notes, which key no cache
 
     def guards(self, sizes: Sequence[Any]) -> str:
         """What all that was traced and compiled so far assumes of `sizes`."""

@@ -82,8 +82,13 @@ class Forward(_Method):
         try:
             state = self._state(request)
             named = inspect.signature(self).bind_partial(*args).arguments if args else {}
-            call = Call(self._with_mask({**named, **kwargs}))
-            key = state.digest, call.signature, ThreadState.current().precision, torch.get_num_threads()
+            call = Call(self._normalised({**named, **kwargs}))
+            key = (
+                state.digest,
+                call.signature,
+                ThreadState.current().precision,
+                torch.get_num_threads(),
+            )
             graph = self._find(key, call) or self._add(key, state, call)
         except UntraceableError as error:
             why = str(error)
@@ -108,9 +113,13 @@ class Forward(_Method):
             raise UntraceableError(state)
         return state
 
-    def _with_mask(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Requests with padding and without share their graphs."""
+    def _normalised(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Calls share their graphs with padding or without, and however many logits they keep."""
         mask, tokens = arguments.get("attention_mask"), tokens_of(arguments)
+        if type(kept := arguments.get("logits_to_keep")) is int and kept > 1 and tokens is not None:
+            arguments["logits_to_keep"] = torch.arange(tokens.shape[1], device=tokens.device)[
+                -kept:
+            ]
         if mask is None and self._takes_mask and tokens is not None:
             cache = next((one for one in arguments.values() if isinstance(one, Cache)), None)
             shape = len(tokens), tokens.shape[1] + (0 if cache is None else cache.get_seq_length())

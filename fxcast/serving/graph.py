@@ -27,8 +27,6 @@ class Graph:
     guards: str
     parts: list[int]
     """Which of the state's parts it reads."""
-    sizes: list[int]
-    """Which of the call's sizes it takes as numbers."""
     result: Any
     change: caches.Change | None
     compiled: Callable[..., Sequence[Tensor]] = field(repr=False)
@@ -37,7 +35,7 @@ class Graph:
         return _allow(self.guards, call)
 
     def run(self, weights: Sequence[Tensor], call: Call) -> Any:
-        sizes = [call.sizes[at] for at in self.sizes]
+        sizes = [call.sizes[at] for at in call.pasts]
         tensors = iter(self.compiled(*weights, *call.tensors, *sizes))
         result = rebuild_result(self.result, call.cache, tensors)
         if self.change:
@@ -71,10 +69,8 @@ def _compiled(state: State, call: Call, options: Mapping[str, Any], batch: int |
         sizes = _symbols(tracer, call, batch)
         shapes = call.shapes(sizes)
         tensors = [tracer.tensor(*pair) for pair in zip(call.tensors, shapes, strict=True)]
-        in_shapes = {id(size) for shape in shapes for size in shape}
-        numbers = [at for at, size in enumerate(sizes) if id(size) not in in_shapes]
         parts = [tracer.tensor(one) for one in state.parts]
-        others = [*tensors, *(sizes[at] for at in numbers)]
+        others = [*tensors, *(sizes[at] for at in call.pasts)]
         step = _Step(state, call, sizes)
         try:
             with tracing_like_eager(), _FlatRows():
@@ -88,8 +84,8 @@ def _compiled(state: State, call: Call, options: Mapping[str, Any], batch: int |
         read = _drop_unread(module, len(parts))
         with without_autocast():
             inputs = [*(parts[at] for at in read), *others]
-            compiled = compile_graph(module, inputs, options=_defaults(state, call) | {**options})
-        return Graph(guards(), read, numbers, step.result, step.change, compiled)
+            compiled = compile_graph(module, inputs, options=_completed(options, state, call))
+        return Graph(guards(), read, step.result, step.change, compiled)
 
 
 def _symbols(tracer: compat.Tracer, call: Call, batch: int | None) -> list[Any]:
@@ -114,11 +110,16 @@ class _Step:
     def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
         count = len(self._state.parts)
         model = self._state.twin(inputs[:count])
+        before = State(model).digest
         arguments = self._call.rebuilt(inputs[count:], self._sizes)
         cache = next((one for one in arguments.values() if isinstance(one, Cache)), None)
         lengths = None if cache is None else caches.lengths_of(cache)
         tensors: list[Tensor] = []
         self.result = describe_result(type(model).forward(model, **arguments), cache, tensors)
+        if State(model).digest != before:
+            raise UntraceableError(
+                "it changes its own attributes, which a graph would do only once"
+            )
         if cache is not None:
             ids = tokens_of(arguments)
             tokens = 0 if ids is None else ids.shape[1]
@@ -148,7 +149,7 @@ def _drop_unread(module: fx.GraphModule, count: int) -> list[int]:
     return read
 
 
-def _defaults(state: State, call: Call) -> dict[str, Any]:
+def _completed(options: Mapping[str, Any], state: State, call: Call) -> dict[str, Any]:
     return {
         "cpp_wrapper": all(one.is_cpu for one in state.parts),
         # The inputs are made here, so they need no second check.
@@ -157,4 +158,7 @@ def _defaults(state: State, call: Call) -> dict[str, Any]:
         "realize_reads_threshold": 1,
         # Inductor would judge by the example's sizes. One token is too little work to share out.
         "cpp.min_chunk_size": 1 << 20 if call.tokens == 1 else 16,
+        **options,
+        # Python would launch their kernels, and a step's casts are small.
+        "disable": [*options.get("disable", ()), "fuse", "group"],
     }

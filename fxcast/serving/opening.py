@@ -14,15 +14,14 @@ from fxcast.saving.loading import load
 
 def open_model(name: str | os.PathLike[str]) -> Any:
     """A folder of codes is read without its weights ever being wide."""
-    place = os.path.expanduser(name)
-    if find_adapter_config_file(place) and not (Path(place) / "config.json").exists():
+    place = str(folder := Path(name).expanduser())
+    if find_adapter_config_file(place) and not (folder / "config.json").exists():
         import peft
 
         base = open_model(peft.PeftConfig.from_pretrained(place).base_model_name_or_path)
         return peft.PeftModel.from_pretrained(base, place)
     config = transformers.AutoConfig.from_pretrained(place)
     kind = _class_for(config)
-    folder = Path(place)
     if not (hasattr(config, "quantization_config") or any(folder.glob("extras-*.fxcast"))):
         return kind.from_pretrained(place, dtype="auto")
     vars(config).pop("quantization_config", None)

@@ -60,7 +60,9 @@ def serve(
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
     if "weights" in options:
-        raise ValueError("fxcast: `serve` takes the format as its argument `weights`, not as an option")
+        raise ValueError(
+            "fxcast: `serve` takes the format as its argument `weights`, not as an option"
+        )
     rest = snapshot(options)
     if idle := [name for name in _WITHOUT_EFFECT if rest.pop(name, None) is not None]:
         warnings.warn(f"fxcast: {idle[0]!r} has no effect in `serve`", stacklevel=3)

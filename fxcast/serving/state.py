@@ -11,11 +11,13 @@ import os
 import sys
 import types
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fxcast.passes.compat import is_plain
 from fxcast.passes.weights.shrunk import ShrunkWeight
 from fxcast.serving import compat
 
@@ -27,7 +29,8 @@ _LIBRARIES = ("torch", "transformers", "peft", "builtins")
 _NOTES = frozenset(
     {
         *("generation_config", "name_or_path", "_name_or_path", "_commit_hash", "architectures"),
-        *("transformers_version", "prepare_inputs_for_generation", "peft_config", "_is_hf_initialized"),
+        *("transformers_version", "prepare_inputs_for_generation", "_is_hf_initialized"),
+        "peft_config",
         *("_weight_conversions", "_previous_max_cache_length", "_output_capturing_hooks_installed"),
     }
 )  # fmt: skip
@@ -106,7 +109,9 @@ class State:
         self._visit_items(
             (name, field)
             for name, field in fields
-            if not (name in compat.MODULE_FIELDS or name in _NOTES or isinstance(field, Transparent))
+            if not (
+                name in compat.MODULE_FIELDS or name in _NOTES or isinstance(field, Transparent)
+            )
         )
 
     def _check_calls(self, module: nn.Module) -> None:
@@ -124,7 +129,7 @@ class State:
 def _parts(tensor: Tensor) -> list[Tensor]:
     if isinstance(tensor, ShrunkWeight):
         return [one for one in tensor.coded if one is not None]
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+    if not is_plain(tensor):
         raise UntraceableError(f"a weight is sparse, or a {type(tensor).__name__}")
     return [tensor]
 
@@ -166,7 +171,7 @@ _THIS_PROCESS = os.urandom(16)
 @functools.cache
 def _stamp_of(path: str) -> tuple[int, int] | None:
     try:
-        status = os.stat(path)
+        status = Path(path).stat()
     except OSError:
         return None
     return status.st_size, status.st_mtime_ns

@@ -1,1 +1,1 @@
-"""Calls of our CPU kernels from Inductor's C++ wrapper, with no Python in between."""
+"""Calls of our kernels from the code that Inductor generates."""

@@ -1,5 +1,7 @@
 """The private parts of Inductor that a direct call needs, and nothing else."""
 
+import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +9,8 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload
+
+from fxcast.passes.compat import example_size
 
 
 class Buffer(NamedTuple):
@@ -76,14 +80,53 @@ def with_contiguous_rows(tensor: Any) -> Any:
     return stored if has_rows else contiguous(stored)
 
 
-def lower_in_cpp_wrapper(op: OpOverload, lower: Callable[..., Any]) -> None:
-    """For CPU tensors. Everywhere else Inductor calls `op` itself."""
+def example_rows() -> int:
+    """Those of the current node's result, in the call being compiled."""
+    return example_size(math.prod(V.graph.current_node.meta["val"].shape[:-1]))
+
+
+def contiguous_box(tensor: Any) -> Any:
+    stored = contiguous(tensor)
+    return stored if stored is None or isinstance(stored, ir.TensorBox) else ir.TensorBox(stored)
+
+
+def as_integers(codes: Any) -> Any:
+    return lowering.to_dtype_bitcast(codes, torch.uint8) if codes.dtype.is_floating_point else codes
+
+
+def new_result() -> Any:
+    """Memory for the current node's contiguous result."""
+    fake = V.graph.current_node.meta["val"]
+    sizes = ir.convert_shape_to_inductor(fake.shape)
+    strides = ir.FlexibleLayout.contiguous_strides(sizes)
+    return lowering.empty_strided(sizes, strides, dtype=fake.dtype, device=fake.device)
+
+
+def add_launch(kernel: Any, grid: Sequence[Any], arguments: dict[str, Any]) -> None:
+    # torch's table of kernels is saved with each precompiled graph, and cannot hold generated ones.
+    class Launch(ir.UserDefinedTritonKernel):
+        def get_kernel_and_metadata(self) -> Any:
+            return kernel, [], [], []
+
+    known = inspect.signature(ir.UserDefinedTritonKernel.__init__).parameters
+    empty: Any = {"kernel_idx": -1, "tma_descriptor_metadata": {}, "launch_kwargs": ()}
+    rest = {name: one for name, one in empty.items() if name in known}
+    Launch(grid=[tuple(grid)], kernel_args=arguments, **rest)
+
+
+def lower_directly(
+    op: OpOverload, in_cpp: Callable[..., Any], on_a_gpu: Callable[..., Any] | None
+) -> None:
+    """Where neither applies, or gives None, Inductor calls `op` itself."""
     usual = lowering.fallback_handler(op)
 
-    def either(first: Any, *rest: Any) -> Any:
-        is_direct = V.graph.cpp_wrapper and not V.graph.aot_mode
-        return (lower if is_direct and first.get_device().type == "cpu" else usual)(first, *rest)
+    def lower(first: Any, *rest: Any) -> Any:
+        direct = on_a_gpu
+        if first.get_device().type == "cpu":
+            direct = in_cpp if V.graph.cpp_wrapper and not V.graph.aot_mode else None
+        result = direct(first, *rest) if direct else None
+        return usual(first, *rest) if result is None else result
 
     if torch.Tag.needs_contiguous_strides in op.tags:
         lowering.add_layout_constraint(op, lowering.require_contiguous_strides)
-    lowering.register_lowering(op, type_promotion_kind=None)(either)
+    lowering.register_lowering(op, type_promotion_kind=None)(lower)

@@ -12,15 +12,16 @@ import math
 import operator
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fxcast.codegen.cpu.attention import DTYPES
+from fxcast.codegen.products.hardware import Has
 from fxcast.passes import compat
 from fxcast.passes.compat import aten
 from fxcast.passes.context import Context
 from fxcast.passes.decision import Decision, decide
-from fxcast.passes.graph import nodes
 from fxcast.passes.graph.builder import Builder
 from fxcast.passes.graph.nodes import operand, value
 from fxcast.passes.runtime.attention_ops import ATTENTION
@@ -52,8 +53,11 @@ def _objection(node: fx.Node, context: Context) -> str | None:
         return "it is in fp64, or the size of its heads is dynamic"
     if any(user.target is not operator.getitem or user.args[1] for user in node.users):
         return "backward reads its sums"
-    if context.machine.instruction_set == "portable":
+    has, is_decoding = context.machine.cpu.has, statically_known_true(query.shape[2] == 1)
+    if Has.VECTORS not in has:
         return "this CPU has no AVX2"
+    if Has.BF16_TILES in has and query.dtype == torch.bfloat16 and not is_decoding:
+        return "torch's own kernel uses AMX"
     return context.machine.why_no_kernels(query.device)
 
 

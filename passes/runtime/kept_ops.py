@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fxcast.codegen.custom_ops import define
 from fxcast.codegen.formats import dtype_name
+from fxcast.codegen.gpu import kept as gpu_kept
 from fxcast.codegen.products.hardware import Hardware, this_cpu, this_gpu
 from fxcast.codegen.products.table import Kernel, Right, kernel_for
 from fxcast.codegen.quant.scheme import INT4, SCHEMES, Scheme
@@ -70,6 +71,50 @@ KEPT_PRODUCT = define(
     torch.Tag.needs_contiguous_strides,
 )
 """It asks the table in each call. From `quantizes_from` rows on, the rows go to 8 bits too."""
+
+
+def _groups(
+    rows: Tensor, weight: Tensor, scales: Tensor, factors: Any, ends: Tensor, columns: int
+) -> Tensor:
+    rows, ends = rows.contiguous(), ends.contiguous()
+    if not rows.is_cpu:
+        return gpu_kept.multiply(rows, weight, scales, factors, None, columns, ends)
+    result, stops = rows.new_empty(len(rows), columns), ends.tolist()
+    matrices = zip(
+        [0, *stops], stops, *(x.chunk(len(stops)) for x in (weight, scales)), strict=False
+    )
+    for begin, end, *matrix in matrices:
+        if begin < end:
+            result[begin:end] = _product(
+                rows[begin:end], *matrix, factors, None, columns, False, None
+            )
+    return result
+
+
+KEPT_GROUPS = define(
+    "kept_groups(Tensor rows, Tensor weight, Tensor scales, Tensor? factors, Tensor ends,"
+    " int columns) -> Tensor",
+    _groups,
+    lambda rows, *rest: rows.new_empty((rows.shape[0], rest[-1])),
+    torch.Tag.needs_contiguous_strides,
+)
+"""As torch's `grouped_mm`: each run of rows up to one of the int32 `ends` has its own matrix.
+
+The matrices are laid out as one tall weight, so their outputs must divide by `STACK_MULTIPLE`.
+"""
+
+STACK_MULTIPLE = 32
+
+
+def by_stack(rows: Tensor, *weight: Any, ends: Tensor | None, columns: int) -> Tensor:
+    """Without `ends`, `rows` has a batch for each matrix, as in `bmm`."""
+    if ends is not None:
+        return KEPT_GROUPS(rows, *weight, ends, columns)  # type: ignore[no-any-return]
+    count, each, _ = rows.shape
+    ends = torch.arange(1, count + 1, dtype=torch.int32, device=rows.device) * each
+    return by_stack(rows.flatten(0, 1), *weight, ends=ends, columns=columns).view(
+        count, each, columns
+    )
 
 
 def _convolution(x: Tensor, *arguments: Any) -> Tensor:

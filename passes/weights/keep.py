@@ -32,6 +32,7 @@ from fxcast.passes.weights.filters import convolution_of, keep_filters
 from fxcast.passes.weights.forms import PlainCopy
 from fxcast.passes.weights.linear import Choice, Linear, choose_form, keep_matrix, linear_of
 from fxcast.passes.weights.sources import Weights
+from fxcast.passes.weights.stacks import keep_stack
 
 
 def keep(graph: fx.Graph, context: Context) -> list[Decision]:
@@ -57,7 +58,7 @@ def keep(graph: fx.Graph, context: Context) -> list[Decision]:
             groups[choice, _what_to_share(linear, weights)].append(linear)
         elif convolution := convolution_of(call, weights):
             keep_filters(editor, call, convolution, context)
-        else:
+        elif not keep_stack(editor, call, context):
             _keep_casts(editor, call, state, dtype, context)
     for (choice, _), group in groups.items():
         keep_matrix(editor, group, choice)
@@ -116,6 +117,6 @@ def _keep_casts(
         if is_cast and weights.stored(weights.found[node]).dtype != dtype:
             why = "cast once"
             if context.options.weights in WEIGHT_SCHEMES and example(node).dim() > 1:
-                why += "; only linear, addmm and @ read quantized weights"
+                why += "; only products of matrices read quantized weights"
             (copy,) = editor.request(call, PlainCopy(dtype), (weights.found[node],), why)
             call.replace_input_with(node, copy)

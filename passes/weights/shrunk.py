@@ -1,5 +1,6 @@
 """A weight that is only its codes. It stands where the parameter stood, in eager and compiled."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,11 +10,12 @@ from torch import Tensor
 from fxcast.codegen.custom_ops import define
 from fxcast.passes import compat
 from fxcast.passes.compat import aten
-from fxcast.passes.runtime.kept_ops import KEPT_PRODUCT
+from fxcast.passes.runtime.kept_ops import KEPT_PRODUCT, by_stack
 from fxcast.passes.weights.coded import Coded, plus_means
 
 _PRODUCT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _RESHAPES = (aten.expand.default, aten.view.default, compat.UNSAFE_VIEW)
+_STACKED = ("aten::bmm", "aten::_grouped_mm", "transformers::grouped_mm_fallback")
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,22 @@ class View:
     depth: int
     dtype: torch.dtype
     is_transposed: bool = False
+    stack: tuple[int, ...] = ()
+    """The number of experts, if the rows are theirs, one after another."""
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return (self.depth, self.rows) if self.is_transposed else (self.rows, self.depth)
+    def outputs(self) -> int:
+        return self.rows // math.prod(self.stack)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        matrix = self.outputs, self.depth
+        return *self.stack, *(matrix[::-1] if self.is_transposed else matrix)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        steps = (1, self.depth) if self.is_transposed else (self.depth, 1)
+        return *[self.outputs * self.depth] * len(self.stack), *steps
 
 
 class ShrunkWeight(Tensor):
@@ -39,8 +53,7 @@ class ShrunkWeight(Tensor):
 
     def __new__(cls, coded: Coded, shown: View, repeats: tuple[Any, ...] = ()) -> "ShrunkWeight":
         """`coded` is laid out. `repeats` are leading sizes, as `expand` adds them."""
-        steps = (1, shown.depth) if shown.is_transposed else (shown.depth, 1)
-        shape, strides = (*repeats, *shown.shape), (*[0] * len(repeats), *steps)
+        shape, strides = (*repeats, *shown.shape), (*[0] * len(repeats), *shown.strides)
         self = compat.wrapper(cls, shape, strides, shown.dtype, coded.codes.device)
         vars(self).update(coded._asdict(), shown=shown)
         return self
@@ -72,7 +85,8 @@ class ShrunkWeight(Tensor):
     def dequantize(self) -> Tensor:
         """Its values, as an ordinary tensor."""
         values = self._rows(torch.arange(self.shown.rows, device=self.device))
-        return (values.T if self.shown.is_transposed else values).expand(self.shape)
+        values = values.unflatten(0, (*self.shown.stack, -1))
+        return (values.mT if self.shown.is_transposed else values).expand(self.shape)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         codes = "int4" if self.coded.has_words else self.coded.codes.dtype
@@ -85,12 +99,12 @@ class ShrunkWeight(Tensor):
     def __tensor_unflatten__(
         cls, parts: dict[str, Tensor], shown: View, shape: torch.Size, _: object
     ) -> "ShrunkWeight":
-        return cls(Coded(**parts), shown, shape[:-2])
+        return cls(Coded(**parts), shown, shape[: -len(shown.shape)])
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        for handle in (_alike, _by_codes, compat.decomposed):
+        for handle in (_alike, _by_codes, _by_stack, compat.decomposed):
             if (result := handle(op, args, kwargs)) is not NotImplemented:
                 return result
         return _by_values(op, args, kwargs)
@@ -134,11 +148,16 @@ def _alike(op: Any, args: Any, kwargs: Any) -> Any:
     """The ops that give a shrunk weight again."""
     if not (args and isinstance(weight := args[0], ShrunkWeight)):
         return NotImplemented
-    coded, shown, repeats = weight.coded, weight.shown, weight.shape[:-2]
-    if op in _RESHAPES and tuple(args[1][-2:]) == shown.shape and -1 not in args[1]:
-        repeats = args[1][:-2]
-    elif not repeats and _transposes(op, args):
+    coded, shown, rank = weight.coded, weight.shown, len(weight.shown.shape)
+    repeats = weight.shape[:-rank]
+    if op in _RESHAPES and tuple(args[1][-rank:]) == shown.shape and -1 not in args[1]:
+        repeats = args[1][:-rank]
+    elif not repeats and _transposes(op, args, rank):
         shown = replace(shown, is_transposed=not shown.is_transposed)
+    elif op is aten.select.int and weight.dim() == rank == 3 and args[1] % 3 == 0:
+        codes, scales = (one.unflatten(0, (*shown.stack, -1))[args[2]] for one in coded[:2])
+        coded = coded._replace(codes=codes, scales=scales)
+        shown = replace(shown, rows=shown.outputs, stack=())
     elif (
         op is aten.clone.default
         and not repeats
@@ -163,10 +182,13 @@ def _like(source: Tensor, op: Any) -> Any:
     )
 
 
-def _transposes(op: Any, args: Any) -> bool:
+def _transposes(op: Any, args: Any, rank: int) -> bool:
+    """Whether it swaps the last two dimensions."""
     if op is aten.transpose.int:
-        return bool(args[1] % 2 != args[2] % 2)
-    return op is aten.t.default or (op is aten.permute.default and args[1][0] % 2 == 1)
+        return {dim % rank for dim in args[1:]} == {rank - 2, rank - 1}
+    if op is aten.permute.default:
+        return [dim % rank for dim in args[1][-2:]] == [rank - 1, rank - 2]
+    return op is aten.t.default and rank == 2
 
 
 def _moved(weight: ShrunkWeight, device: torch.device) -> Coded:
@@ -181,7 +203,7 @@ def _has_copied(weight: ShrunkWeight, source: Tensor) -> bool:
             [part is not None and (part.shape, part.dtype) for part in one]
             for one in (weight.coded, coded)
         )
-        if ours == theirs and source.shown.is_transposed == weight.shown.is_transposed:
+        if ours == theirs and source.stride() == weight.stride():
             for part, new in zip(weight.coded, coded, strict=True):
                 if part is not None and new is not None:
                     part.copy_(new)
@@ -191,7 +213,7 @@ def _has_copied(weight: ShrunkWeight, source: Tensor) -> bool:
 
 def _by_codes(op: Any, args: Any, kwargs: Any) -> Any:
     if op is aten.embedding.default and isinstance(table := args[0], ShrunkWeight):
-        if table.shown.is_transposed:
+        if table.shown.is_transposed or table.dim() != 2:
             return NotImplemented
         # The panels are padded, so an index beyond the table would find zeros.
         each = torch.arange(table.shown.rows, device=table.device).index_select(
@@ -201,10 +223,7 @@ def _by_codes(op: Any, args: Any, kwargs: Any) -> Any:
     if op not in (aten.mm.default, aten.addmm.default, aten.bmm.default) or kwargs:
         return NotImplemented
     *bias, rows, weight = args
-    if not (isinstance(weight, ShrunkWeight) and weight.shown.is_transposed):
-        return NotImplemented
-    fits = rows.shape[-1] == weight.shown.depth and rows.device == weight.device
-    if not (fits and rows.dtype == weight.dtype in _PRODUCT_DTYPES) or _is_ours(rows):
+    if not _can_multiply(rows, weight) or weight.shown.stack:
         return NotImplemented
     (codes, scales, factors, means), count = weight.coded, weight.shown.rows
     own = bias.pop().float() if bias and bias[0].shape == (count,) else None
@@ -213,6 +232,26 @@ def _by_codes(op: Any, args: Any, kwargs: Any) -> Any:
     )
     result = result if means is None else plus_means(result, rows, means)
     return result + bias[0] if bias else result
+
+
+def _by_stack(op: Any, args: Any, kwargs: Any) -> Any:
+    if op.name() not in _STACKED or any(one is not None for one in (*args[3:], *kwargs.values())):
+        return NotImplemented
+    rows, weight, ends = (*args, None)[:3]
+    if not (_can_multiply(rows, weight) and weight.shape[:-2] == weight.shown.stack != ()):
+        return NotImplemented
+    groups, rank = (rows, 3) if ends is None else (ends, 2)
+    if (len(groups), rows.dim()) != (len(weight), rank):
+        return NotImplemented
+    ends = ends if ends is None else ends.to(rows.device, torch.int32)
+    return by_stack(rows, *weight.coded[:3], ends=ends, columns=weight.shown.outputs)
+
+
+def _can_multiply(rows: Tensor, weight: object) -> bool:
+    if not (isinstance(weight, ShrunkWeight) and weight.shown.is_transposed) or _is_ours(rows):
+        return False
+    fits = rows.shape[-1] == weight.shown.depth and rows.device == weight.device
+    return fits and rows.dtype == weight.dtype in _PRODUCT_DTYPES
 
 
 def _is_ours(value: object) -> bool:

@@ -4,6 +4,7 @@ Every operand ends where its allocation does, so that one byte too many is a fau
 """
 
 import itertools
+import math
 import sys
 from unittest import mock
 
@@ -12,6 +13,7 @@ import torch
 from fxcast.codegen import blocks, ir, launch
 from fxcast.codegen.block_job import Codes, Piece, Pieces
 from fxcast.codegen.cpu import gemm, isa, kept, packed
+from fxcast.codegen.cpu.attention import attend
 from fxcast.codegen.proofs import Proofs
 from fxcast.codegen.quant.reference import quantize
 from fxcast.codegen.quant.scheme import INT4
@@ -105,6 +107,13 @@ def kept_products():
         )
 
 
+def attentions():
+    for queries, keys, depth, is_causal in itertools.product((1, 70), (1, 131), (5, 32), (0, 1)):
+        shapes = (4, queries, depth), (2, keys, depth), (2, keys, depth), (4, queries, keys)
+        operands = (tensor(math.prod(one), torch.bfloat16, 1).view(1, *one) for one in shapes)
+        attend(*operands, bool(is_causal), 1.0)
+
+
 def overrun():
     """The fault that the sanitizer must see."""
     built = launch.build(KERNELS[0], torch.device("cpu"))
@@ -121,6 +130,7 @@ if __name__ == "__main__":
             products,
             int8_products,
             kept_products,
+            attentions,
             overrun,
         ):
             print(family.__name__, flush=True)

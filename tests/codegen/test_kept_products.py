@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxcast.codegen.cpu import kept
+from fxcast.codegen.cpu import isa, kept
 from fxcast.codegen.quant.reference import quantize
 from fxcast.codegen.quant.scheme import INT4, ROW_SCHEMES, scheme_for
 from fxcast.passes.runtime import kept_ops
@@ -118,6 +118,21 @@ def test_4_bit_weights_meet_rows_in_blocks_of_int8(dtype, scales):
         a = recipes.rounded(blocks, "int8", "row") if rows else blocks.double()
         b = coded.values().double()
         want = F.linear(a.view(rows, b.shape[1]), b, bias.double()).to(dtype)
-        got = kept_ops.KEPT_PRODUCT(x, *coded.laid_out()[:3], bias, columns, False, None)
+        multiply = kept.bind("multiply_nibbles", want, depth, INT4, scales)
+        got = multiply(x, *coded.laid_out()[:3], bias)
         for part in (slice(3), slice(3, 4), slice(4, None)):
             assert_same(got[part], want[part], A_FEW_ROUNDINGS)
+
+
+@pytest.mark.usefixtures("any_cpu")
+@pytest.mark.parametrize("scales", [BF16, FP32], ids=str)
+def test_4_bit_weights_are_decoded_for_an_engine_of_bf16_pairs(scales):
+    if not (isa.has("amx_bf16") or isa.has("avx512_bf16")):
+        pytest.skip("this CPU has no instructions for pairs of bf16")
+    for rows, depth, columns in SIZES:
+        x, bias = torch.randn(rows, depth).to(BF16), torch.randn(columns)
+        coded = encode(INT4, torch.randn(columns, depth))
+        coded = coded._replace(scales=coded.scales.to(scales))
+        want = F.linear(x.double(), coded.values()[:, :depth].to(BF16).double(), bias.double())
+        multiply = kept.bind("multiply_decoded", want.to(BF16), depth, INT4, scales)
+        assert_same(multiply(x, *coded.laid_out()[:3], bias), want.to(BF16), A_FEW_ROUNDINGS)

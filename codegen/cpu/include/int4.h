@@ -172,4 +172,49 @@ void multiply_nibbles(const KeptProduct& k) {
   for_each_band<Rule>(across, down, kPanel * blocks * sizeof(RowBlock), k.max_threads, body);
 }
 
+// A panel's values in bf16. Each block is one step of pairs.
+template <class Scale>
+struct NibblesAsPairs {
+  static constexpr bool kScales = true;
+  static constexpr int64_t kBlockBytes = kPanel * kBlock / 2;
+
+  int8_t* pairs = nullptr;
+  ~NibblesAsPairs() { free(pairs); }
+
+  const int8_t* operator()(const KeptProduct& k, const int8_t* panel, int64_t bytes) {
+    if (!pairs && !(pairs = static_cast<int8_t*>(aligned_alloc(64, 4 * bytes)))) abort();
+    const auto* scales = reinterpret_cast<const typename Scale::Element*>(k.scales) + (panel - k.right) / kBlockBytes * kPanel;
+    for (int64_t b = 0; b < bytes / kBlockBytes; ++b, panel += kBlockBytes, scales += kPanel) {
+      prefetch_ahead<int8_t[kBlockBytes]>(panel);
+      for (int c = 0; c < kPanel; c += kLanes) {
+        const Floats two = load<Scale>(scales + c, kLanes, 512);
+        decode(panel, c, two.low, pairs + b * kStepBytes);
+        decode(panel, c + kLanes / 2, two.high, pairs + b * kStepBytes);
+      }
+    }
+    return pairs;
+  }
+
+  static FXCAST_INLINE void decode(const int8_t* block, int column, F32 scales, int8_t* step) {
+#pragma GCC unroll 16
+    for (int unit = 0; unit < kBlock / 2; ++unit) {
+      const U32 words = read<U32>(block + 4 * (unit / 4 * kPanel + column));
+      const auto value = [&](int at) FXCAST_LAMBDA {
+        return shift_to_even<16>(U32(__builtin_convertvector(I32(words >> 4 * at & 15) - 8, F32) * scales));
+      };
+      const U32 pair = value(unit % 4 * 2) | value(unit % 4 * 2 + 1) << 16;
+      write(step + column / 16 * kTileBytes + unit * kStep + column % 16 * 4, pair);
+    }
+  }
+};
+
+// Many bf16 rows, for AMX. Its sums stay in tiles, where no block's scale can reach them.
+template <class Engine, class Scale>
+void multiply_decoded(const KeptProduct& k) {
+  const Scratch left(count_of(k.rows, kPanel) * bytes_of_pairs(k));
+  Rows rows = pack_pairs(k, left, 1);
+  rows.steps = count_of(k.depth, kBlock);
+  multiply_rows<Engine, bf16, NibblesAsPairs<Scale>>(k, rows, rows.steps * NibblesAsPairs<Scale>::kBlockBytes);
+}
+
 }  // namespace fxcast

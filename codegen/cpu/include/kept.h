@@ -68,17 +68,20 @@ struct Rows {
 template <class Codes>
 constexpr float kHeadroom = Codes::kParts == 4 ? 0x1p16f : 1;
 
+// A reader gives a panel of the weight as an engine takes it.
 struct AsStored {
-  FXCAST_INLINE const int8_t* operator()(const int8_t* panel, int64_t) { return panel; }
+  static constexpr bool kScales = false;
+
+  FXCAST_INLINE const int8_t* operator()(const KeptProduct&, const int8_t* panel, int64_t) { return panel; }
 };
 
 // Codes are exact in bf16.
 template <class Codes>
-struct AsPairs {
+struct AsPairs : AsStored {
   int8_t* pairs = nullptr;
   ~AsPairs() { free(pairs); }
 
-  const int8_t* operator()(const int8_t* panel, int64_t bytes) {
+  const int8_t* operator()(const KeptProduct&, const int8_t* panel, int64_t bytes) {
     if (!pairs && !(pairs = static_cast<int8_t*>(aligned_alloc(64, 2 * bytes)))) abort();
     for (int64_t at = 0; at < bytes; at += kRegister) {
       const int64_t tile = at / kTileBytes % 2, unit = at % kTileBytes / kStep;
@@ -107,7 +110,8 @@ FXCAST_INLINE void join_digits(const int32_t (&digits)[kPanel][kPanel], int64_t 
 
 template <class Engine, class Result, class Reader = AsStored, int kDigits = 1>
 void multiply_rows(const KeptProduct& k, const Rows& rows, int64_t panel_bytes) {
-  const PackedProduct p{0, k.rows, 0, k.columns, nullptr, nullptr, rows.scales, k.scales, k.bias, k.result};
+  const float* const scales = Reader::kScales ? nullptr : k.scales;
+  const PackedProduct p{0, k.rows, 0, k.columns, nullptr, nullptr, rows.scales, scales, k.bias, k.result};
   constexpr int64_t kRows = kPanel / kDigits;
   struct Worker : Engine {
     Reader reader;
@@ -115,7 +119,7 @@ void multiply_rows(const KeptProduct& k, const Rows& rows, int64_t panel_bytes) 
   const auto body = [&](Worker& worker, int64_t column, int64_t first, int64_t last) FXCAST_LAMBDA {
     alignas(64) typename Engine::Sum sums[kPanel][kPanel];
     const int8_t* const stored = k.right + column * panel_bytes;
-    const int8_t* const right = worker.reader(stored, panel_bytes);
+    const int8_t* const right = worker.reader(k, stored, panel_bytes);
     // A reader that decodes has fetched ahead by itself.
     const int64_t lines = right == stored ? count_of(kStepBytes / 64, last - first) : 0;
     Prefetcher ahead{stored + (last - first > 1 ? panel_bytes : 2 * kStepBytes), lines};
@@ -138,11 +142,11 @@ void multiply_rows(const KeptProduct& k, const Rows& rows, int64_t panel_bytes) 
 }
 
 // bf16 rows, for an engine that multiplies pairs of bf16.
-template <class Engine, class Codes>
-void multiply_pairs(const KeptProduct& k) {
+FXCAST_INLINE int64_t bytes_of_pairs(const KeptProduct& k) { return 2 * count_of(k.depth, kStep) * kStepBytes; }
+
+inline Rows pack_pairs(const KeptProduct& k, const Scratch& left, float headroom) {
   constexpr int64_t kPerStep = kStep / sizeof(bf16::Element);
-  const int64_t steps = 2 * count_of(k.depth, kStep), bytes = steps * kStepBytes;
-  const Scratch left(count_of(k.rows, kPanel) * bytes);
+  const int64_t bytes = bytes_of_pairs(k), steps = bytes / kStepBytes;
   parallel_for(count_of(k.rows, 16) * 16, k.depth, k.max_threads, [&](int64_t begin, int64_t end) {
     for (int64_t r = begin; r < end; ++r) {
       const auto* const source = static_cast<const bf16::Element*>(k.left) + r * k.depth;
@@ -151,14 +155,21 @@ void multiply_pairs(const KeptProduct& k) {
 #pragma GCC unroll 8
         for (int at = 0; at < kStep; at += kLanes) {
           // Each factor is a power of two, so the products are still bf16.
-          const Floats two = Floats{x[2 * at / kLanes], x[2 * at / kLanes + 1]} * (1 / kHeadroom<Codes>);
+          const Floats two = Floats{x[2 * at / kLanes], x[2 * at / kLanes + 1]} * (1 / headroom);
           int8_t* const step = target + (2 * run + at / kPerStep) * kStepBytes;
           write(step + at % kPerStep * sizeof *source, bf16::encode<bf16>(two));
         }
       });
     }
   });
-  const Rows rows{left.bytes, nullptr, steps, bytes, kStep, kStepBytes, kHeadroom<Codes>};
+  return {left.bytes, nullptr, steps, bytes, kStep, kStepBytes, headroom};
+}
+
+template <class Engine, class Codes>
+void multiply_pairs(const KeptProduct& k) {
+  const int64_t bytes = bytes_of_pairs(k);
+  const Scratch left(count_of(k.rows, kPanel) * bytes);
+  const Rows rows = pack_pairs(k, left, kHeadroom<Codes>);
   if constexpr (Codes::kParts == 2) {
     multiply_rows<Engine, bf16>(k, rows, bytes);
   } else {

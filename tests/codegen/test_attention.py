@@ -1,0 +1,81 @@
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fxcast.codegen.cpu.attention import attend
+from tests.codegen.oracle import CPUS, OWN_SET, limit_cpu
+from tests.eager import BF16, FP16, FP32, assert_same
+
+pytestmark = pytest.mark.usefixtures("three_threads", "each_set")
+
+SIZES = [
+    # Batch, heads, heads of keys, queries, keys and depth.
+    (1, 9, 3, 1, 150, 64),
+    (3, 1, 1, 1, 1, 1),
+    (1, 2, 1, 3, 5, 8),
+    (2, 4, 4, 37, 37, 20),
+    (2, 6, 2, 70, 200, 40),
+    (1, 2, 2, 200, 70, 128),
+]
+TOLERANCES = {BF16: 2**-10, FP16: 2**-13, FP32: 1e-6}
+"""Most 16-bit results are the nearest, and so have no error at all."""
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=() if name in OWN_SET else pytest.mark.long)
+        for name in dict.fromkeys(one.values[0] for one in CPUS)
+    ]
+)
+def each_set(request, monkeypatch):
+    limit_cpu(monkeypatch, request.param, ())
+
+
+def operands(sizes, dtype):
+    batch, heads, key_heads, queries, keys, depth = sizes
+    query = torch.randn(batch, queries, heads, depth).to(dtype).transpose(1, 2)
+    return query, *torch.randn(2, batch, key_heads, keys + 3, depth).to(dtype)[..., :keys, :]
+
+
+def window(queries, keys, dtype):
+    """Its first query sees nothing."""
+    seen = (
+        torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries).triu(keys - queries - 80)
+    )
+    seen[0] = queries == 1
+    return torch.where(seen, 0, -torch.inf).to(dtype)
+
+
+def check(query, key, value, mask=None, is_causal=False):
+    mask = None if mask is None else mask.expand(*query.shape[:3], key.shape[2])
+    wide = (one if one is None else one.double() for one in (query, key, value, mask))
+    want = F.scaled_dot_product_attention(*wide, is_causal=is_causal, scale=0.2, enable_gqa=True)
+    got = attend(query, key, value, mask, is_causal, 0.2)
+    assert_same(got, want.to(query.dtype), TOLERANCES[query.dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.quick(dtype=[BF16])
+def test_each_kind_of_mask_at_any_size(dtype):
+    for sizes in SIZES:
+        query, key, value = operands(sizes, dtype)
+        check(query, key, value)
+        check(query, key, value, is_causal=True)
+        check(query, key, value, window(*sizes[3:5], dtype))
+        check(query, key, value, 3 * torch.randn(sizes[1], *sizes[3:5]).to(dtype))
+        check(query, key.mT.contiguous().mT, value, torch.randn(sizes[3], 1).to(dtype))
+
+
+def test_a_mask_hides_no_nan_as_in_torch():
+    for sizes, which in itertools.product([SIZES[0], SIZES[4]], range(3)):
+        tensors = operands(sizes, BF16)
+        tensors[which][0, 0, 0, 3] = torch.nan
+        check(*tensors, window(*sizes[3:5], BF16))
+
+
+def test_scores_far_apart_neither_overflow_nor_vanish():
+    for sizes in SIZES[0], SIZES[4]:
+        query, key, value = operands(sizes, BF16)
+        check(query * 2**20, key, value)
