@@ -15,6 +15,9 @@ from fxcast.codegen.quant.scheme import Scale, Scheme, round_up
 
 HADAMARD_RUN = 64
 
+_REACHES = 1.0, 0.91, 1.05
+"""The codes that are tried for a block's extreme, as shares of the lowest."""
+
 _E8M0_BIAS, _E8M0_NAN = 127, 255
 
 
@@ -123,9 +126,24 @@ def to_codes(scaled: Tensor, scheme: Scheme) -> Tensor:
 
 
 def _signed_scales(blocks: Tensor, scheme: Scheme) -> Tensor:
-    """Integers have one code more below 0 than above, which a scale's sign puts to use."""
+    """Integers have one code more below 0 than above, which a scale's sign puts to use.
+
+    A few scales near that are tried, and each is fitted to its codes by least squares. Large values
+    count more there, since clipping them harms a model most.
+    """
     low, high = blocks.aminmax(dim=-1, keepdim=True)
-    scales = torch.where(high >= -low, high, low) / scheme.lowest
+    extreme = torch.where(high >= -low, high, low)
+    units = blocks / extreme
+    squares = units.square()
+    weights = squares.add_(squares.mean(-1, keepdim=True)).sqrt_()
+    best, fit = torch.zeros_like(extreme), torch.full_like(extreme, 1 / scheme.lowest)
+    for reach in _REACHES:
+        codes = (units * (reach * scheme.lowest)).round_().clamp_(scheme.lowest, scheme.largest)
+        weighted = weights * codes
+        along, own = ((weighted * one).sum(-1, keepdim=True) for one in (units, codes))
+        explained = along * along / own
+        best, fit = torch.fmax(explained, best), torch.where(explained > best, along / own, fit)
+    scales = extreme * fit
     return torch.where(scales.abs() < FP32.smallest_normal, FP32.smallest_normal, scales).bfloat16()
 
 

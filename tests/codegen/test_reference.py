@@ -77,11 +77,14 @@ def test_companded_codes_keep_small_values_beside_a_large_one(ratio, error):
     assert relative_error(got[:, 1:], x[:, 1:]) < error
 
 
-def test_int4_gives_the_value_with_the_amax_the_lowest_code():
-    x = of_all_magnitudes()[40:280]
-    blocks = x.view(-1, 32)
-    step = (blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8).bfloat16()
-    assert torch.equal(rounded(x, INT4), ((blocks / step).round().clamp(-8, 7) * step).view_as(x))
+def test_int4_is_nearer_than_plain_rounding_and_keeps_what_it_can_hold():
+    blocks = of_all_magnitudes()[40:280].reshape(-1, 32)
+    step = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
+    plain = (blocks / step).round().clamp(-8, 7) * step
+    ours, theirs = (((one - blocks) / step).norm() for one in (rounded(blocks, INT4), plain))
+    assert ours < 0.98 * theirs
+    held = torch.randint(-8, 8, (50, 32)).index_fill(1, torch.tensor(3), -8) * -0.375
+    assert torch.equal(rounded(held, INT4), held)
     special = rounded(torch.tensor([[0.0, 0], [1, torch.inf], [torch.nan, 1]]), INT4)
     assert special[0].tolist() == [0, 0]
     assert not special[1:].isfinite().any()
