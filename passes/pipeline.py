@@ -34,6 +34,7 @@ from fxcast.passes.matmul.attention import attention
 from fxcast.passes.matmul.choose import choose
 from fxcast.passes.matmul.product import product
 from fxcast.passes.matmul.scaled import scaled
+from fxcast.passes.matmul.shared_heads import shared_heads
 from fxcast.passes.matmul.widen import widen
 from fxcast.passes.soundness.mend import mend
 from fxcast.passes.soundness.min_max import mark_min_max
@@ -83,6 +84,8 @@ PASSES = [
     # Before casts move, while they stand where eager has them.
     Pass("reuse", Level.JOINT, reuse, is_exact=True),
     Pass("simplify", Level.JOINT, simplify, is_exact=True),
+    # Before the split, so that backward saves no repeats.
+    Pass("attention", Level.JOINT, shared_heads, is_exact=False),
     # Before Inductor's joint passes, which would drop a rounding that the user wrote.
     Pass("pin", Level.JOINT, pin, is_exact=True),
     # Before the split, so that forward and backward agree on each value that they share.

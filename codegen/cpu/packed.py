@@ -1,4 +1,4 @@
-"""int8 matrix products on the CPU, with AMX or VNNI.
+"""int8 matrix products on the CPU, with AMX, VNNI or AVX2.
 
 `torch._int_mm` lays out its operands anew in each call, and writes int32 sums that another kernel
 must scale. Here quantizing writes the instructions' layout, and the product scales its own sums.
@@ -28,7 +28,9 @@ def integer_engine() -> str:
     """The fastest one of engines.h that this CPU runs."""
     if isa.has("amx_int8"):
         return "Tiles<int32_t>"
-    return "Vectors<QuadDots>" if isa.has("avx512_vnni") else "Vectors<PlainIntegers>"
+    if isa.has("avx512_vnni"):
+        return "Vectors<QuadDots>"
+    return "Vectors<PlainIntegers>" if isa.instruction_set() == "portable" else "Vectors<BytePairs>"
 
 
 @functools.cache

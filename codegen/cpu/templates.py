@@ -28,6 +28,7 @@ extern "C" void kernel(const {job}* job) {{ {function}<{arguments}>(*job); }}
 
 _HEADERS_AND_JOBS = {
     "attend": ("attention.h", "Attention"),
+    "attend_backward": ("attention_backward.h", "AttentionBackward"),
     "multiply": ("gemm.h", "Product"),
     "pack": ("packing.h", "Packing"),
     "multiply_nibbles": ("int4.h", "KeptProduct"),
@@ -36,7 +37,7 @@ _HEADERS_AND_JOBS = {
     "survey": ("balance.h", "Survey"),
     "multiply_packed": ("packed_product.h", "PackedProduct"),
 }
-_CONTRACTED = ("attend", "multiply_floats", "multiply_nibbles")
+_CONTRACTED = ("attend", "attend_backward", "multiply_floats", "multiply_nibbles")
 
 
 def source(function: str, *arguments: Argument) -> str:

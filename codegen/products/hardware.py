@@ -20,7 +20,7 @@ class Has(enum.Flag):
     INT8 = enum.auto()
     """Instructions for int8 products."""
     VNNI = enum.auto()
-    """Those that our CPU kernels use: VNNI's or AMX's."""
+    """Those that sum four products at once: VNNI's or AMX's."""
     BF16_DOTS = enum.auto()
     BF16_TILES = enum.auto()
     """AMX's."""
@@ -53,8 +53,9 @@ class Hardware:
         return Has.GPU in self.has
 
 
-PLAIN_CPU = Hardware("a CPU without VNNI", Has.CPU, 0, 0, 4)
-VNNI_CPU = Hardware("a CPU with VNNI", Has.CPU | Has.INT8 | Has.VNNI, 96, 1 << 22, 4)
+PLAIN_CPU = Hardware("a CPU without AVX2", Has.CPU, 0, 0, 4)
+AVX2_CPU = Hardware("a CPU without VNNI", Has.CPU | Has.VECTORS | Has.INT8, 96, 1 << 22, 4)
+VNNI_CPU = Hardware("a CPU with VNNI", AVX2_CPU.has | Has.VNNI, 96, 1 << 22, 4)
 AMX_CPU = Hardware("a CPU with AMX", VNNI_CPU.has, 256, 1 << 26, 4)
 
 OTHER_GPU = Hardware("this GPU", Has.GPU)
@@ -78,9 +79,9 @@ _NVIDIA = {
 
 
 def this_cpu() -> Hardware:
-    cpu = AMX_CPU if isa.has("amx_int8") else VNNI_CPU if isa.has("avx512_vnni") else PLAIN_CPU
-    if isa.instruction_set() != "portable":
-        cpu = replace(cpu, has=cpu.has | Has.VECTORS)
+    if isa.instruction_set() == "portable":
+        return PLAIN_CPU
+    cpu = AMX_CPU if isa.has("amx_int8") else VNNI_CPU if isa.has("avx512_vnni") else AVX2_CPU
     if isa.has("amx_bf16"):
         return replace(cpu, has=cpu.has | Has.BF16_DOTS | Has.BF16_TILES)
     return replace(cpu, has=cpu.has | Has.BF16_DOTS) if isa.has("avx512_bf16") else cpu

@@ -72,7 +72,7 @@ def _kept(name: str, needs: Has, left: Any, right: Any, **limits: Any) -> Kernel
 # The first row that fits is taken.
 # fmt: off
 TABLE = [
-    Kernel("fxcast's int8 kernel", Has.VNNI, _INT8, _INT8, kernels.in_packed_kernel,
+    Kernel("fxcast's int8 kernel", Has.VECTORS, _INT8, _INT8, kernels.in_packed_kernel,
            packs=True, longest_sum=LONGEST_INT32_SUM),
     # It refuses 16 rows. Its sums are int32, and a kernel must read them again to scale them.
     Kernel("torch._int_mm", Has.INT8 | Has.GPU, _INT8, _INT8, kernels.in_int_mm, (32, 32),

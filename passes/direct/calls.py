@@ -112,7 +112,7 @@ def _lower_attention(*args: Any) -> Any:
         assert query
         heads = [one and attention.Heads(*one[:3]) for one in (*buffers, None)]
         job = attention.job(heads, is_causal, scale)
-        return _launch(attention.template(query.dtype, mask and mask.dtype), job, spell)
+        return _launch(attention.template("attend", query.dtype, mask and mask.dtype), job, spell)
 
     return compat.add_call([compat.with_contiguous_rows(one) for one in operands], _PREAMBLE, write)
 

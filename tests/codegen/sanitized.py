@@ -12,8 +12,7 @@ import torch
 
 from fxcast.codegen import blocks, ir, launch
 from fxcast.codegen.block_job import Codes, Piece, Pieces
-from fxcast.codegen.cpu import gemm, isa, kept, packed
-from fxcast.codegen.cpu.attention import attend
+from fxcast.codegen.cpu import attention, gemm, isa, kept, packed
 from fxcast.codegen.proofs import Proofs
 from fxcast.codegen.quant.reference import quantize
 from fxcast.codegen.quant.scheme import INT4
@@ -110,8 +109,9 @@ def kept_products():
 def attentions():
     for queries, keys, depth, is_causal in itertools.product((1, 70), (1, 131), (5, 32), (0, 1)):
         shapes = (4, queries, depth), (2, keys, depth), (2, keys, depth), (4, queries, keys)
-        operands = (tensor(math.prod(one), torch.bfloat16, 1).view(1, *one) for one in shapes)
-        attend(*operands, bool(is_causal), 1.0)
+        operands = [tensor(math.prod(one), torch.bfloat16, 1).view(1, *one) for one in shapes]
+        results = attention.attend_with_sums(*operands, bool(is_causal), 1.0)
+        attention.gradients(operands[0], *operands, *results, bool(is_causal), 1.0)
 
 
 def overrun():

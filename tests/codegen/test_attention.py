@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxcast.codegen.cpu.attention import attend
+from fxcast.codegen.cpu.attention import attend, attend_with_sums, gradients
 from tests.codegen.oracle import CPUS, OWN_SET, limit_cpu
 from tests.eager import BF16, FP16, FP32, assert_same
 
@@ -48,12 +48,26 @@ def window(queries, keys, dtype):
     return torch.where(seen, 0, -torch.inf).to(dtype)
 
 
-def check(query, key, value, mask=None, is_causal=False):
+def check(query, key, value, mask=None, is_causal=False, backward=True):
     mask = None if mask is None else mask.expand(*query.shape[:3], key.shape[2])
-    wide = (one if one is None else one.double() for one in (query, key, value, mask))
-    want = F.scaled_dot_product_attention(*wide, is_causal=is_causal, scale=0.2, enable_gqa=True)
-    got = attend(query, key, value, mask, is_causal, 0.2)
-    assert_same(got, want.to(query.dtype), TOLERANCES[query.dtype])
+    wide = [one.double().requires_grad_() for one in (query, key, value)]
+    how = {"is_causal": is_causal, "scale": 0.2, "enable_gqa": True}
+    want = F.scaled_dot_product_attention(*wide, mask if mask is None else mask.double(), **how)
+    assert_same(
+        attend(query, key, value, mask, is_causal, 0.2),
+        want.to(query.dtype),
+        TOLERANCES[query.dtype],
+    )
+    if backward and key.shape[2] > 1:
+        results, seed = (
+            attend_with_sums(query, key, value, mask, is_causal, 0.2),
+            torch.randn_like(query),
+        )
+        got = gradients(seed, query, key, value, mask, *results, is_causal, 0.2)
+        exact = [one.to(query.dtype) for one in torch.autograd.grad(want, wide, seed.double())]
+        # Backward reads the rounded result, as torch's does.
+        got, exact = (torch.cat([one.flatten() for one in each]) for each in (got, exact))
+        assert_same(got, exact, 4 * TOLERANCES[query.dtype])
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -72,10 +86,10 @@ def test_a_mask_hides_no_nan_as_in_torch():
     for sizes, which in itertools.product([SIZES[0], SIZES[4]], range(3)):
         tensors = operands(sizes, BF16)
         tensors[which][0, 0, 0, 3] = torch.nan
-        check(*tensors, window(*sizes[3:5], BF16))
+        check(*tensors, window(*sizes[3:5], BF16), backward=False)
 
 
 def test_scores_far_apart_neither_overflow_nor_vanish():
     for sizes in SIZES[0], SIZES[4]:
         query, key, value = operands(sizes, BF16)
-        check(query * 2**20, key, value)
+        check(query * 2**20, key, value, backward=False)

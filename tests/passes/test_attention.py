@@ -1,3 +1,4 @@
+import contextlib
 from dataclasses import replace
 
 import pytest
@@ -5,12 +6,10 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
-from fxcast.codegen.products.hardware import PLAIN_CPU, Has
-from tests.eager import BF16, assert_same
+from fxcast.codegen.products.hardware import AVX2_CPU, PLAIN_CPU, Has
+from tests.eager import BF16, amp, assert_same, leaves, outputs_and_gradients
 from tests.mutants import Mutant
 from tests.tracing import Traced
-
-AVX2 = replace(PLAIN_CPU, has=PLAIN_CPU.has | Has.VECTORS)
 
 
 def in_a_row(heads):
@@ -32,7 +31,7 @@ def inputs(queries=3, keys=5):
 
 def test_shared_keys_are_not_repeated():
     assert_expected_inline(
-        Traced(attending(in_a_row), *inputs(), cpu=AVX2).after("attention"),
+        Traced(attending(in_a_row), *inputs(), cpu=AVX2_CPU).after("attention"),
         """\
 %0: bf16[2, 2, 5, 8] = input
 %1: bf16[2, 2, 5, 8] = input
@@ -44,24 +43,45 @@ def test_shared_keys_are_not_repeated():
 %7: bf16[2, 4, 3, 5] = expand(%6, [2, 4, 3, 5])
 %8: bf16[2, 4, 3, 8] = attention(%2, %0, %1, %7, False, 0.35355339059327373)
 return [%8]
-# attention in our kernel: it skips hidden keys, and reads shared ones once""",
+# attention in our kernel: it skips the keys that are hidden""",
     )
 
 
 @pytest.mark.parametrize("repeat", [in_a_row, in_turns])
-def test_each_head_gets_its_own_keys(repeat):
-    given = inputs()
-    traced = Traced(attending(repeat), *given, cpu=AVX2)
-    assert_same(traced.result, attending(repeat)(*given), 2**-7)
-    assert [one.what for one in traced.stage("attention").decisions] == ["attention in our kernel"]
+@pytest.mark.parametrize("region", [amp, contextlib.nullcontext], ids=["bf16", "fp32"])
+def test_each_head_gets_its_own_keys_and_gradients(repeat, region):
+    given, traces = [*leaves((2, 4, 20, 8), (2, 2, 9, 8), (2, 2, 9, 8)), inputs(20, 9)[3]], []
+
+    def ours(*given):
+        traces.append(Traced(attending(repeat), *given, cpu=AVX2_CPU))
+        return traces[0].result
+
+    got, want = (outputs_and_gradients(one, given, region) for one in (ours, attending(repeat)))
+    assert_same(got, want, 2**-7 if region is amp else 1e-6)
+    assert bool(traces[0].stage("attention", "joint").decisions) == (repeat is in_a_row)
+    for phase in ("forward", "backward"):
+        assert "flash" not in traces[0].stage("attention", phase).graph
+
+
+def test_repeats_that_something_else_reads_too_keep_their_gradient():
+    def function(q, k, v):
+        k, v = in_a_row(k), in_a_row(v)
+        return F.scaled_dot_product_attention(q, k, v) + k.sin()
+
+    given = leaves((2, 4, 9, 8), (2, 2, 9, 8), (2, 2, 9, 8))
+    got = outputs_and_gradients(lambda *given: Traced(function, *given, cpu=AVX2_CPU).result, given)
+    assert_same(got, outputs_and_gradients(function, given), 1e-6)
 
 
 @pytest.mark.parametrize(
     ("settings", "why"),
     [
-        ({"cpu": AVX2, "numerics": "strict"}, "strict numerics"),
+        ({"cpu": AVX2_CPU, "numerics": "strict"}, "strict numerics"),
         ({"cpu": PLAIN_CPU}, "this CPU has no AVX2"),
-        ({"cpu": replace(AVX2, has=AVX2.has | Has.BF16_TILES)}, "torch's own kernel uses AMX"),
+        (
+            {"cpu": replace(AVX2_CPU, has=AVX2_CPU.has | Has.BF16_TILES)},
+            "torch's own kernel uses AMX",
+        ),
     ],
 )
 def test_it_says_why_it_declines(settings, why):
@@ -86,6 +106,6 @@ MUTANTS = [
         "heads that take turns are taken for shared ones",
         "if len(source) != 4 or len(repeated) != 5 or steps[2].args[1] not in (2, -3):",
         "if len(source) != 4 or len(repeated) != 5:",
-        file="passes/matmul/attention.py",
+        file="shared_heads",
     )
 ]

@@ -73,17 +73,33 @@ inline void to_tile(const float* rows, int64_t width, Floats* tile) {
   }
 }
 
+// Up to kKeys keys and their values, in fp32.
+struct KeyBlock {
+  int64_t count;
+  float amax;
+
+  template <class Stored>
+  static KeyBlock widened(const Group& g, int64_t first, int64_t end, float* keys, float* values) {
+    const int64_t count = lesser<int64_t>(kKeys, end - first);
+    const auto widen = [&](const Heads& heads, float* target) {
+      const auto row = [&](int64_t r) { return g.of_key<Stored>(heads, first + r); };
+      return widen_rows<Stored>(g.a, count, count_of(count, kHeld) * kHeld, 1, target, row);
+    };
+    return {count, widen(g.a.key, keys) + widen(g.a.value, values)};
+  }
+};
+
 // What a tile of queries sees of a block of keys.
 template <class Mask>
 struct Sight {
   const Group& g;
   int64_t query, queries, key, keys;
-  bool has_bias = false, is_masked = false, is_later;
+  bool has_bias = false, is_masked = false;
 
-  Sight(const Group& g, int64_t query, int64_t key, int64_t keys)
-      : g(g), query(query), queries(lesser<int64_t>(kLanes, g.size() - query)), key(key), keys(keys),
-        is_later(key >= g.keys_before(query + queries)) {
-    if (!g.a.mask.data || is_later) return;
+  Sight(const Group& g, int64_t query, int64_t key, int64_t count)
+      : g(g), query(query), queries(lanes_of(g.size() - query)), key(key),
+        keys(lesser(count, g.keys_before(query + queries) - key)) {
+    if (!g.a.mask.data) return;
     U32 some{}, all = ~U32{};
     const typename Mask::Element* previous = nullptr;
     for (int64_t q = 0; q < queries; ++q) {
@@ -95,6 +111,11 @@ struct Sight {
       previous = row;
     }
     has_bias = largest_lane(I32(some >> 1)) > 0, is_masked = largest_lane(I32(~all >> 1)) == 0;
+  }
+
+  // A mask hides no NaN and no overflow in torch. So masked keys are skipped only where there is none.
+  bool can_skip(const KeyBlock& block, float amax) const {
+    return keys <= 0 || (is_masked && amax * block.amax * float(g.a.depth) < 0x1p127f);
   }
 
   void apply(Floats* scores) const {
@@ -134,11 +155,6 @@ inline Floats weigh(Floats* scores, int64_t count, Floats& largest, Floats& tota
   return factors;
 }
 
-// A mask hides no NaN and no overflow in torch. So masked keys are skipped only where there is none.
-FXCAST_INLINE bool is_tame(float of_queries, float of_keys, float of_values, int64_t depth) {
-  return of_queries * of_keys * float(depth) + of_values < 0x1p127f;
-}
-
 // `memory` has room for twice the tiles' queries, and two blocks of keys.
 template <class Stored, class Mask>
 void attend_tiles(const Group g, int64_t begin, float* memory) {
@@ -157,20 +173,14 @@ void attend_tiles(const Group g, int64_t begin, float* memory) {
     to_tile(keys, padded, queries + t * padded);
   }
   for (int64_t first = 0; first < seen; first += kKeys) {
-    const int64_t count = lesser<int64_t>(kKeys, seen - first);
-    const auto widen = [&](const Heads& heads, float* target) {
-      const auto row = [&](int64_t r) { return g.of_key<Stored>(heads, first + r); };
-      return widen_rows<Stored>(a, count, count_of(count, kHeld) * kHeld, 1, target, row);
-    };
-    const float of_keys = widen(a.key, keys), of_values = widen(a.value, values);
+    const KeyBlock block = KeyBlock::widened<Stored>(g, first, seen, keys, values);
     for (int64_t t = 0; t < tiles; ++t) {
-      const int64_t query = begin + t * kLanes;
-      const int64_t near = lesser(count, g.keys_before(lesser(end, query + kLanes)) - first);
-      const Sight<Mask> sight(g, query, first, near);
-      if (sight.is_later || (sight.is_masked && is_tame(of_queries[t], of_keys, of_values, a.depth))) continue;
-      multiply_tile(keys, near, queries + t * padded, padded, scores);
+      const Sight<Mask> sight(g, begin + t * kLanes, first, block.count);
+      if (sight.can_skip(block, of_queries[t])) continue;
+      multiply_tile(keys, sight.keys, queries + t * padded, padded, scores);
       sight.apply(scores);
-      add_rows(values, near, scores, padded, weigh(scores, near, largest[t], totals[t]), results + t * padded);
+      const Floats factors = weigh(scores, sight.keys, largest[t], totals[t]);
+      add_rows(values, sight.keys, scores, padded, factors, results + t * padded);
     }
   }
   for (int64_t q = 0; q < end - begin; ++q) {

@@ -188,6 +188,18 @@ struct PairDots : WholeUnits<float> {
 
 #endif
 
+#if defined(FXCAST_AVX2) || defined(FXCAST_AVX512)
+
+// int8 without VNNI. The left bytes take on the right ones' signs, so no sum of a pair saturates.
+struct BytePairs : WholeUnits<int32_t> {
+  static FXCAST_INLINE void add(I32& sum, I32 left, I32 right) {
+    sum += multiply_word_pairs(multiply_byte_pairs(byte_magnitudes(right), with_byte_signs(left, right)), I16{} + 1);
+    keep_in_order(sum);
+  }
+};
+
+#endif
+
 FXCAST_INLINE I32 signed_byte(U32 units, int part) { return I32(units << (24 - 8 * part)) >> 24; }
 
 // int8 on any CPU.

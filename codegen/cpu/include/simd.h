@@ -119,6 +119,19 @@ FXCAST_INLINE I32 multiply_word_pairs(I16 a, I16 b) {
   return FXCAST_ASM(I32, "vpmaddwd %2, %1, %0", "v"(a), "v"(b));
 }
 
+typedef int8_t I8 __attribute__((vector_size(kRegister)));
+
+FXCAST_INLINE U32 byte_magnitudes(I32 x) { return FXCAST_ASM(U32, "vpabsb %1, %0", "v"(x)); }
+
+// Negates the bytes whose counterparts are negative. Where those are 0, it may give anything.
+FXCAST_INLINE U32 with_byte_signs(I32 x, I32 signs) {
+#ifdef FXCAST_AVX2
+  return FXCAST_ASM(U32, "vpsignb %2, %1, %0", "x"(x), "x"(signs));
+#else
+  return U32(I8(signs) < 0 ? -I8(x) : I8(x));
+#endif
+}
+
 // GCC would otherwise hold all the terms of an unrolled integer sum first, and run out of registers.
 FXCAST_INLINE void keep_in_order(I32& sum) { asm("" : "+v"(sum)); }
 

@@ -1,7 +1,7 @@
 // What attention's kernels share: their job, and a softmax that takes the keys a block at a time.
 #pragma once
 
-#include "packing.h"
+#include "balance.h"
 
 namespace fxcast {
 
@@ -64,17 +64,22 @@ FXCAST_INLINE F32 exponential(F32 x) {
 // What to subtract from scores. A query that has seen no key has no largest score.
 FXCAST_INLINE F32 offset_for(F32 largest) { return F32(U32(largest) & U32(largest != kHidden)); }
 
-// Ends a query whose weighted values are every `stride`th of `sums`. As in torch, one that sees no key gives 0.
+// Writes every `stride`th of `sums`, times `factor`.
+template <class Stored>
+FXCAST_INLINE void store_row(const Attention& a, const float* sums, int64_t stride, float factor,
+                             typename Stored::Element* target) {
+  for_each_vector(0, a.depth, [&](int64_t d, int lanes) FXCAST_LAMBDA {
+    float row[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) row[lane] = sums[(d + lane) * stride];
+    store<Stored, fp32>(target + d, lanes, read<Floats>(row) * factor);
+  });
+}
+
+// Ends a query, whose weighted values are `sums`. As in torch, one that sees no key gives 0.
 template <class Stored>
 FXCAST_INLINE void finish_query(const Group& g, int64_t query, const float* sums, int64_t stride, float largest,
                                 float total) {
-  const float factor = total == 0 ? 1 : 1 / total;
-  auto* const target = g.of_query<Stored>(g.a.result, query);
-  for (int64_t d = 0; d < g.a.depth; d += kLanes) {
-    float row[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) row[lane] = sums[(d + lane) * stride];
-    store<Stored, fp32>(target + d, lanes_of(g.a.depth - d), read<Floats>(row) * factor);
-  }
+  store_row<Stored>(g.a, sums, stride, total == 0 ? 1 : 1 / total, g.of_query<Stored>(g.a.result, query));
   if (g.a.log_sums.data) *g.of_query<fp32>(g.a.log_sums, query) = total == 0 ? 0 : largest + __builtin_logf(total);
 }
 
