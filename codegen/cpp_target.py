@@ -24,6 +24,9 @@ SYNTAX = Syntax(
     round="round_to<{format}, /*From=*/{origin}>({value})",
     operators={
         "add": "{} + {}",
+        "sub": "{} - {}",
+        "neg": "{} * -1.0f",
+        "exp": "exponential({})",
         "mul": "{} * {}",
         "div": "{} / {}",
         "min": "minimum({}, {})",
@@ -117,7 +120,7 @@ class CppKernel:
         self._function = library.kernel
         self._function.restype = None
         self._pack = struct.Struct(f"{3 + len(operands(kernel))}q").pack
-        self._span = ctypes.cast(library.span, ctypes.c_void_p).value
+        self.span = ctypes.cast(library.span, ctypes.c_void_p).value
         self._instruction_set = instruction_set
         self._inputs = len(kernel.inputs)
         self._bytes = [
@@ -146,7 +149,7 @@ class CppKernel:
 
     def launch_tiled(self, dimensions: Sequence[Dimension], *tensors: torch.Tensor) -> None:
         """As `launch`, for inputs of any strides."""
-        fields = [self._span, _max_threads(), len(tensors), self._inputs, len(dimensions)]
+        fields = [self.span, _max_threads(), len(tensors), self._inputs, len(dimensions)]
         fields += *map(torch.Tensor.data_ptr, tensors), *self._bytes
         for size, strides in dimensions:
             fields += size, *strides

@@ -10,6 +10,7 @@ from fxcast.codegen.ir import (
     Kernel,
     Load,
     Round,
+    Unary,
     Value,
     index_text,
     require_format,
@@ -69,6 +70,8 @@ def statements(kernel: Kernel, syntax: Syntax) -> list[str]:
                 return syntax.round.format(
                     format=origin(value), origin=origin(operand), value=names[operand]
                 )
+            case Unary(function, operand):
+                return syntax.operators[function].format(names[operand])
             case Binary(operator, left, right):
                 return syntax.operators[operator].format(names[left], names[right])
 

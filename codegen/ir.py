@@ -27,7 +27,8 @@ ELEMENT = sympy.Symbol("i", integer=True, nonnegative=True)
 MAX_LANES = 32
 """The most elements that any target computes as one vector."""
 
-OPERATORS = ("add", "mul", "div", "min", "max")
+OPERATORS = ("add", "sub", "mul", "div", "min", "max")
+FUNCTIONS = ("neg", "exp")
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,18 @@ class Binary:
         return f"{self.operator}({self.left}, {self.right})"
 
 
-Value = Load | Constant | Round | Binary
+@dataclass(frozen=True)
+class Unary:
+    """One of FUNCTIONS. Only `exp` is not exact: it may be off in its last places."""
+
+    function: str
+    value: "Value"
+
+    def __str__(self) -> str:
+        return f"{self.function}({self.value})"
+
+
+Value = Load | Constant | Round | Binary | Unary
 
 
 @dataclass(frozen=True)
@@ -212,7 +224,7 @@ def _is_shared_by_lanes(index: sympy.Expr) -> bool:
 
 
 def _walk(value: Value) -> Iterator[Value]:
-    if isinstance(value, Round):
+    if isinstance(value, Round | Unary):
         yield from _walk(value.value)
     elif isinstance(value, Binary):
         yield from _walk(value.left)
@@ -232,6 +244,8 @@ def _parse_outputs(node: ast.expr) -> tuple[Output, ...]:
 
 def _parse_value(node: ast.expr) -> Value:
     match node:
+        case ast.Call(ast.Name(name), [value], []) if name in FUNCTIONS:
+            return Unary(name, _parse_value(value))
         case ast.Call(ast.Name(name), [value], []):
             return Round(_parse_value(value), format_named(name).dtype)
         case ast.Call(ast.Name(name), [left, right], []):

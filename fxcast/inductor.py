@@ -17,7 +17,7 @@ from fxcast.passes.direct import calls  # noqa: F401  (it registers lowerings)
 from fxcast.passes.graph.subgraphs import mark_inlined
 from fxcast.passes.runtime import attention_ops, fp8_cast, gradient_ops, kept_ops, ops, wire_ops
 from fxcast.passes.soundness.checks import checking_inductor
-from fxcast.passes.weights import shrunk
+from fxcast.passes.weights import repacking, shrunk
 
 # Inductor's patterns merge ops, such as a product and an addition, and so merge their roundings.
 _STRICT = {"emulate_precision_casts": True, "pattern_matcher": False}
@@ -60,7 +60,17 @@ def _imports_for(module: nn.Module) -> list[str]:
     """Generated code may be saved, and loaded by a process that has not imported fxcast."""
     parts = [one for one in module.modules() if isinstance(one, fx.GraphModule)]
     called = {getattr(node.target, "namespace", "") for one in parts for node in one.graph.nodes}
-    modules = attention_ops, fp8_cast, gradient_ops, kept_ops, kernels, ops, shrunk, wire_ops
+    modules = (
+        attention_ops,
+        fp8_cast,
+        gradient_ops,
+        kept_ops,
+        kernels,
+        ops,
+        repacking,
+        shrunk,
+        wire_ops,
+    )
     return [one.__name__ for one in modules] if "fxcast" in called else []
 
 

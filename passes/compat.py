@@ -141,6 +141,11 @@ def argument(node: fx.Node, name: str) -> Any:
     return {**dict(zip(names, node.args, strict=False)), **node.kwargs}.get(name)
 
 
+def signature_of(op: OpOverload) -> str:
+    """Its schema, without its name."""
+    return str(op._schema).removeprefix(op._schema.name)
+
+
 def custom_op(call: fx.Node) -> str | None:
     """The name, such as "mine::op", of the op that `call` calls, unless that is one of torch's."""
     name = str(

@@ -24,8 +24,11 @@ from fxcast.passes.comms.narrow import narrow
 from fxcast.passes.comms.transport import transport
 from fxcast.passes.context import Context
 from fxcast.passes.decision import Decision
+from fxcast.passes.fusion.epilogue import epilogue
 from fxcast.passes.fusion.fuse import fuse
 from fxcast.passes.fusion.group import group
+from fxcast.passes.fusion.layouts import layouts
+from fxcast.passes.fusion.prologue import prologue
 from fxcast.passes.graph import nodes
 from fxcast.passes.graph.halves import Halves
 from fxcast.passes.graph.origin import origin_of
@@ -42,6 +45,7 @@ from fxcast.passes.soundness.unreached import unreached
 from fxcast.passes.verdicts import Verdict
 from fxcast.passes.weights.keep import keep
 from fxcast.passes.weights.kept_codes import kept_codes
+from fxcast.passes.weights.repacking import mark_weights, repacking
 from fxcast.passes.weights.reuse import reuse
 
 _log = logging.getLogger("fxcast.passes")
@@ -92,6 +96,7 @@ PASSES = [
     Pass("settle", Level.JOINT, round_decisions, is_exact=True),
     # After the roundings are settled, and before the split, so that backward saves 8 bits.
     Pass("scaled", Level.JOINT, scaled, is_exact=False, changes_messages=True),
+    Pass("repacking", Level.JOINT, mark_weights, is_exact=True),
     Pass("keep", Level.JOINT, kept_codes, is_exact=False),
     # Before the split, while a choice by size can still add a guard.
     Pass("narrow", Level.JOINT, narrow, is_exact=True, changes_messages=True),
@@ -101,6 +106,11 @@ PASSES = [
     Pass("transport", Level.SPLIT, transport, is_exact=True, changes_messages=True),
     # After the split, so that backward saves the narrow tensors.
     Pass("scalars", Level.SPLIT, scalars, is_exact=True),
+    Pass("repacking", Level.SPLIT, repacking, is_exact=True),
+    # A prologue spares a write and a read, and an epilogue only takes what that leaves.
+    Pass("prologue", Level.SPLIT, prologue, is_exact=False),
+    Pass("epilogue", Level.SPLIT, epilogue, is_exact=False),
+    Pass("layouts", Level.SPLIT, layouts, is_exact=False),
     Pass("product", Level.SPLIT, product, is_exact=False, calls_kernels=True),
     # Before `widen`, which takes the attention that this leaves.
     Pass("attention", Level.SPLIT, attention, is_exact=False, calls_kernels=True),

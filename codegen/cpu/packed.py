@@ -6,14 +6,18 @@ must scale. Here quantizing writes the instructions' layout, and the product sca
 
 import functools
 import struct
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxcast.codegen import cpp_target
 from fxcast.codegen.cpu import isa
+from fxcast.codegen.cpu.rows import RowKernel
 from fxcast.codegen.cpu.templates import Launch, instance
 from fxcast.codegen.emit import KernelUnavailableError
+from fxcast.codegen.ir import parse
 from fxcast.codegen.layout import require_allocated
 
 # As `kPanel` and `kStep` in packing.h.
@@ -64,10 +68,32 @@ def pack(
     factors = None if factors is None else factors.contiguous()
     kernel, job = instance("pack", matrix.dtype, hadamard, by_column), (*matrix.shape, is_right)
     if not by_row:
-        _run(kernel, *job, True, matrix, factors, scales, None)
+        _run(kernel, *job, True, matrix, factors, scales, None, None, None)
         scales.fill_(scales.max())
-    _run(kernel, *job, by_row, matrix, factors, scales, codes)
+    _run(kernel, *job, by_row, matrix, factors, scales, codes, None, None)
     return codes, scales
+
+
+def empty_rows(kernel: str | None, inputs: list[Tensor], *how: Any) -> tuple[Tensor, ...]:
+    *_, surveys, keeps = how
+    like, dtype = inputs[0], parse(kernel).outputs[0].dtype if kernel else inputs[0].dtype
+    magnitudes = like.new_empty(like.shape[0] if surveys else 0, dtype=torch.float32)
+    return *empty_operand(like), magnitudes, like.new_empty(like.shape if keeps else 0, dtype=dtype)
+
+
+def pack_rows(kernel: str | None, inputs: list[Tensor], *how: Any) -> tuple[Tensor, ...]:
+    """As `pack` with row scales, of the result of `kernel`, or else of the one input.
+
+    It also gives the rows' magnitudes and that result, each empty unless it is asked for.
+    """
+    factors, is_right, hadamard, surveys, keeps = how
+    codes, scales, magnitudes, matrix = results = empty_rows(kernel, inputs, *how)
+    require_allocated(inputs[0], "the matrix")
+    prologue = RowKernel(parse(kernel), inputs) if kernel else None
+    source = matrix if keeps else None if kernel else inputs[0]
+    tensors = source, factors, scales, codes, prologue, magnitudes if surveys else None
+    _run(instance("pack", matrix.dtype, hadamard, False), *inputs[0].shape, is_right, 1, *tensors)
+    return results
 
 
 def empty_survey(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,18 +124,23 @@ def multiply(
     right_scales: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
+    kernel: str | None = None,
+    inputs: Sequence[Tensor | None] = (),
 ) -> Tensor:
-    """The product of two results of `pack`, plus an fp32 `bias`. Sums must fit int32."""
+    """The product of two results of `pack`, plus an fp32 `bias`. Sums must fit int32.
+
+    With a `kernel`, it gives that kernel's result. The product is its input that is None.
+    """
     rows, steps, columns = len(left_scales), left.shape[1], len(right_scales)
-    result = left.new_empty(rows, columns, dtype=dtype)
-    operands = left, right, left_scales, right_scales, bias
+    epilogue = RowKernel(parse(kernel), inputs) if kernel else None
+    result = left.new_empty(rows, columns, dtype=epilogue.dtype if epilogue else dtype)
+    operands = left, right, left_scales, right_scales, bias, result, epilogue
     if result.numel():
-        kernel = instance("multiply_packed", integer_engine(), dtype)
-        _run(kernel, rows, steps, columns, *operands, result)
+        _run(instance("multiply_packed", integer_engine(), dtype), rows, steps, columns, *operands)
     return result
 
 
-def _run(kernel: Launch, *fields: int | Tensor | None) -> None:
+def _run(kernel: Launch, *fields: int | Tensor | RowKernel | None) -> None:
     """Call `kernel` with a job of these fields, after the count of threads."""
-    numbers = [one.data_ptr() if isinstance(one, Tensor) else one or 0 for one in fields]
+    numbers = [one or 0 if isinstance(one, int | None) else one.data_ptr() for one in fields]
     kernel(struct.pack(f"{1 + len(numbers)}q", cpp_target.max_threads(), *numbers))

@@ -40,6 +40,9 @@ SYNTAX = Syntax(
     round="decode_{format}(encode_{format}({value}))",
     operators={
         "add": "{} + {}",
+        "sub": "{} - {}",
+        "neg": "{} * -1.0",
+        "exp": "tl.exp({})",
         "mul": "{} * {}",
         "div": "tl.div_rn({}, {})",
         # Beside `min.NaN` or `max.NaN`, Triton can corrupt an fp8 store (triton#11111).

@@ -1,6 +1,7 @@
 """The product of 16-bit rows and a weight of codes, which a GPU decodes as it multiplies."""
 
 import functools
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from fxcast.codegen.formats import E4M3, Format
 from fxcast.codegen.gpu.conversions import conversions
-from fxcast.codegen.gpu.elementwise import hardware_of, load_module
+from fxcast.codegen.gpu.elementwise import hardware_of
+from fxcast.codegen.gpu.launching import EagerLauncher, Launcher, count_of
 from fxcast.codegen.ir import require_format
 from fxcast.codegen.quant.nibbles import PER_WORD
 from fxcast.codegen.quant.scheme import round_up
@@ -96,42 +98,35 @@ def source(codes: torch.dtype, hardware: Collection[Format]) -> str:
     return _SOURCE.format(conversions=needed, load=load, scale=_SCALE_ROWS, **row)
 
 
-def geometry(
-    count: Any, typical: int, dtype: torch.dtype, depth: int, columns: int, codes: Any
-) -> tuple[Any, dict[str, Any]]:
-    """The number of programs for one matrix, and the sizes of their launch.
-
-    `count` is the number of rows, and `typical` its usual value for one matrix.
+def launch(on: Launcher, *arguments: Any) -> Any:
+    """Takes the `TENSORS` but the last, with fp8 codes as bytes. Then come the dtype of the codes,
+    the number of outputs, and the usual number of rows for one matrix.
     """
+    *tensors, stored, columns, typical = arguments
+    rows, codes, *_, ends = tensors
+    result = on.empty((*rows.shape[:-1], columns), rows.dtype)
+    count = math.prod(rows.shape[:-1])
     # With few rows, narrow tiles give every multiprocessor a share of the weight to read.
     tile = (16, 32, 256) if typical <= 16 else (64, 64, 128) if typical <= 256 else (128, 128, 64)
-    tile = (16, 32, 64) if dtype == torch.float32 else tile  # to fit shared memory
-    return (count + tile[0] - 1) // tile[0] * -(-columns // tile[1]), {
-        "count": count,
-        "depth": depth,
-        "columns": columns,
+    tile = (16, 32, 64) if rows.dtype == torch.float32 else tile  # to fit shared memory
+    named = {
+        **dict(zip(TENSORS, (*tensors, result), strict=True)),
+        **{"count": count, "depth": rows.shape[-1], "columns": columns},
         "padded_columns": min(int(codes.shape[0]), round_up(columns, MULTIPLES[0])),
-        "padded_depth": int(codes.shape[1]) * (PER_WORD if codes.dtype == torch.int32 else 1),
+        "padded_depth": codes.shape[1] * (PER_WORD if stored == torch.int32 else 1),
         **dict(zip(("ROWS", "COLUMNS", "DEPTH"), tile, strict=True)),
     }
+    grid = (
+        count_of(count, tile[0]) * count_of(columns, tile[1]),
+        1 if ends is None else ends.shape[0],
+    )
+    on.launch(source_for(stored, on.device), grid, named)
+    return result
 
 
-def arguments(
-    rows: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    result: Tensor,
-    ends: Tensor | None = None,
-) -> tuple[int, dict[str, Any]]:
-    """The number of programs for one matrix, and the arguments of their launch."""
-    depth, columns = rows.shape[-1], result.shape[-1]
-    count = rows.numel() // depth
-    typical = count // (1 if ends is None else len(ends))
-    programs, sizes = geometry(count, typical, rows.dtype, depth, columns, codes)
-    codes = codes.view(torch.uint8) if codes.is_floating_point() else codes
-    tensors = rows, codes, scales, bias, ends, result
-    return programs, {**dict(zip(TENSORS, tensors, strict=True)), **sizes}
+@functools.cache
+def source_for(codes: torch.dtype, device: torch.device) -> str:
+    return source(codes, hardware_of(device))
 
 
 def multiply(
@@ -145,19 +140,13 @@ def multiply(
 ) -> Tensor:
     """The rows must be rotated already, if the weight is. `ends` are as in `kept_groups`."""
     x = x if factors is None else (x * factors).to(x.dtype)
-    result = x.new_empty((*x.shape[:-1], columns))
-    programs, named = arguments(x, codes, scales, bias, result, ends)
-    if programs:
-        with torch.cuda.device_of(x):
-            kernel(codes.dtype, x.device)[programs, 1 if ends is None else len(ends)](**named)
-    return result
+    typical = math.prod(x.shape[:-1]) // (1 if ends is None else len(ends))
+    raw = codes.view(torch.uint8) if codes.is_floating_point() else codes
+    return launch(
+        EagerLauncher(x.device), x, raw, scales, bias, ends, codes.dtype, columns, typical
+    )  # type: ignore[no-any-return]
 
 
 def bind(like: Tensor, *_: object) -> Callable[..., Tensor]:
     """The product for results like `like`."""
     return functools.partial(multiply, columns=like.shape[-1])
-
-
-@functools.cache
-def kernel(codes: torch.dtype, device: torch.device) -> Any:
-    return load_module(source(codes, hardware_of(device))).kernel

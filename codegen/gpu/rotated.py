@@ -3,20 +3,24 @@
 Inductor would write each stage of the rotation to memory, in fp32.
 """
 
-import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from fxcast.codegen.gpu.elementwise import load_module
+from fxcast.codegen.gpu.launching import Launcher, count_of
 from fxcast.codegen.quant.reference import HADAMARD_RUN
 from fxcast.codegen.quant.scheme import round_up
 
 SOURCE = """\
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+
+
+@triton.jit
+def times(x, factors):
+    # A plain product would be fused with the next sum, and so skip a rounding.
+    return libdevice.mul_rn(x, tl.broadcast_to(factors, x.shape))
 
 
 @triton.jit
@@ -31,7 +35,7 @@ def rotated(lines, step, factors, has_row, k, depth, RUNS: tl.constexpr):
     has_value = has_row[:, None] & (k[None, :] < depth)
     x = tl.load(lines[:, None] + k[None, :] * step, has_value, 0.0).to(tl.float32)
     if factors is not None:
-        x *= tl.load(factors + k, k < depth, 0.0)[None, :]
+        x = times(x, tl.load(factors + k, k < depth, 0.0)[None, :])
     return stage(stage(x, RUNS, 16), 4 * RUNS, 4)
 
 
@@ -55,12 +59,12 @@ def kernel(matrix, factors, amaxes, codes, scales, rows, depth, row_step, step,
             amax = tl.maximum(amax, tl.load(amaxes + m * parts + other, is_stored, 0))
     if WRITES:
         least = tl.full((ROWS,), 0x00800000, tl.int32).to(tl.float32, bitcast=True)
-        scale = amax.to(tl.float32, bitcast=True) * (1 / 127) + least
+        scale = times(amax.to(tl.float32, bitcast=True), tl.full((1,), 1 / 127, tl.float32)) + least
         tl.store(scales + m, scale, is_stored & (part == 0))
         factor = tl.div_rn(tl.full((ROWS,), 1.0, tl.float32), scale)
         for first in range(0, span, DEPTH):
             k = part * span + first + tl.arange(0, DEPTH)
-            x = rotated(lines, step, factors, has_row, k, depth, RUNS) * factor[:, None]
+            x = times(rotated(lines, step, factors, has_row, k, depth, RUNS), factor[:, None])
             # Adding a number whose last place is 1 rounds to the nearest integer, ties to even.
             code = (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
             has_code = is_stored[:, None] & (k[None, :] < padded_depth)
@@ -69,51 +73,29 @@ def kernel(matrix, factors, amaxes, codes, scales, rows, depth, row_step, step,
         tl.store(amaxes + m * parts + part, amax, is_stored)
 """
 
-_MOST_PARTS = 16
+_PARTS = 16
 
 
-def empty_operand(matrix: Tensor, multiple: int) -> tuple[Tensor, Tensor]:
-    rows, depth = round_up(matrix.shape[0], multiple), round_up(matrix.shape[1], HADAMARD_RUN)
-    codes = matrix.new_empty((rows, depth), dtype=torch.int8)
-    return codes, matrix.new_empty((rows, 1), dtype=torch.float32)
-
-
-def launches(
-    matrix: Tensor, factors: Tensor | None, codes: Tensor, scales: Tensor
-) -> Iterator[tuple[tuple[int, int], dict[str, Any]]]:
-    """The grid and the arguments of each.
+def quantize(on: Launcher, matrix: Any, transposed: bool, factors: Any, multiple: int) -> Any:
+    """The codes and scales of a contiguous matrix or its transpose, with a multiple of rows.
 
     Contiguous rows are read again from the cache. Columns are too few to fill a GPU, so their sums
     are split into parts, whose amaxes a first launch finds.
     """
-    padded_rows, padded_depth = codes.shape
-    is_split = matrix.stride(1) != 1
-    tile = (64, 64) if is_split else (4, 512)
-    span = round_up(-(-padded_depth // _MOST_PARTS) if is_split else padded_depth, tile[1])
-    parts = -(-padded_depth // span)
-    amaxes = codes.new_empty((padded_rows, parts), dtype=torch.int32) if is_split else None
-    named = {"matrix": matrix, "factors": factors, "amaxes": amaxes, "codes": codes}
-    named |= {"scales": scales}
-    names = "rows", "depth", "row_step", "step", "padded_rows", "padded_depth", "span", "parts"
-    sizes = *matrix.shape, *matrix.stride(), *codes.shape, span, parts, *tile
-    numbers = dict(zip((*names, "ROWS", "DEPTH"), sizes, strict=True))
-    for finds, writes in ((True, False), (False, True)) if is_split else ((True, True),):
-        grid = -(-padded_rows // tile[0]), parts
-        yield grid, {**named, **numbers, "FINDS": finds, "WRITES": writes}
-
-
-def quantize(matrix: Tensor, factors: Tensor | None, multiple: int) -> tuple[Tensor, Tensor]:
-    """Its rows run along the sum, and their number is padded to a multiple."""
-    codes, scales = empty_operand(matrix, multiple)
-    if not codes.numel():
-        return codes, scales.zero_()
-    factors = None if factors is None else factors.contiguous()
-    with torch.cuda.device_of(matrix):
-        for grid, arguments in launches(matrix, factors, codes, scales):
-            _kernel()[grid](**arguments, enable_fp_fusion=False)
+    rows, depth = matrix.shape[:: -1 if transposed else 1]
+    padded_rows, padded_depth = round_up(rows, multiple), round_up(depth, HADAMARD_RUN)
+    codes = on.empty((padded_rows, padded_depth), torch.int8)
+    scales = on.empty((padded_rows, 1), torch.float32)
+    tile, parts = ((64, 64), _PARTS) if transposed else ((4, 512), 1)
+    named = {
+        **{"matrix": matrix, "factors": factors, "codes": codes, "scales": scales},
+        "amaxes": on.empty((padded_rows, parts), torch.int32) if transposed else None,
+        **{"rows": rows, "depth": depth, "padded_rows": padded_rows, "padded_depth": padded_depth},
+        **{"row_step": 1 if transposed else depth, "step": rows if transposed else 1},
+        **{"span": round_up(count_of(padded_depth, parts), tile[1]), "parts": parts},
+        **{"ROWS": tile[0], "DEPTH": tile[1]},
+    }
+    for finds, writes in ((True, False), (False, True)) if transposed else ((True, True),):
+        grid = count_of(padded_rows, tile[0]), parts
+        on.launch(SOURCE, grid, {**named, "FINDS": finds, "WRITES": writes})
     return codes, scales
-
-
-@functools.cache
-def _kernel() -> Any:
-    return load_module(SOURCE).kernel

@@ -31,6 +31,8 @@ class Has(enum.Flag):
     MX = enum.auto()
     SAFE_FP8_CAST = enum.auto()
     """Triton's own cast to fp8 can be trusted."""
+    TRITON_INT8 = enum.auto()
+    """Triton has the instructions that cuBLAS uses for int8, so our own product can scale its sums."""
     SLOW_INT8 = enum.auto()
     """torch's int8 product is slower than a 16-bit one, at any size."""
 
@@ -59,8 +61,8 @@ VNNI_CPU = Hardware("a CPU with VNNI", AVX2_CPU.has | Has.VNNI, 96, 1 << 22, 4)
 AMX_CPU = Hardware("a CPU with AMX", VNNI_CPU.has, 256, 1 << 26, 4)
 
 OTHER_GPU = Hardware("this GPU", Has.GPU)
-AMPERE = Hardware("an Ampere GPU", Has.GPU | Has.INT8, element_cost=640)
-ADA = Hardware("an Ada GPU", AMPERE.has | Has.FP8, element_cost=1408)
+AMPERE = Hardware("an Ampere GPU", Has.GPU | Has.INT8 | Has.TRITON_INT8, element_cost=640)
+ADA = Hardware("an Ada GPU", Has.GPU | Has.INT8 | Has.FP8, element_cost=1408)
 _OLDER_CUBLAS = Hardware("a Hopper GPU with CUDA before 12.9", ADA.has | Has.FP8_STACKS)
 H100 = Hardware("a Hopper GPU", _OLDER_CUBLAS.has | Has.CUBLAS_SCALES)
 BLACKWELL = Hardware("a Blackwell GPU", ADA.has | Has.MX)

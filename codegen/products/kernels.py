@@ -15,7 +15,8 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from fxcast.codegen import compat
 from fxcast.codegen.cpu import packed
 from fxcast.codegen.custom_ops import define
-from fxcast.codegen.gpu import rotated
+from fxcast.codegen.gpu.ops import INT8_PRODUCT
+from fxcast.codegen.ir import parse
 from fxcast.codegen.products.hardware import Hardware, Has
 from fxcast.codegen.quant.reference import dequantize, padded
 from fxcast.codegen.quant.scheme import BLOCK, Scheme
@@ -43,7 +44,12 @@ class Call(NamedTuple):
 
 
 def in_packed_kernel(a: Operand, b: Operand, call: Call) -> Tensor:
-    return _PACKED(a.codes, b.codes, a.scales, b.scales, call.bias, call.dtype)  # type: ignore[no-any-return]
+    return PACKED_PRODUCT(a.codes, b.codes, a.scales, b.scales, call.bias, call.dtype)  # type: ignore[no-any-return]
+
+
+def in_triton(a: Operand, b: Operand, call: Call) -> Tensor:
+    scales = (one.scales.expand(one.codes.shape[0], 1).contiguous() for one in (a, b))
+    return INT8_PRODUCT(a.codes.contiguous(), b.codes.contiguous(), *scales, call.bias, call.dtype)  # type: ignore[no-any-return]
 
 
 def in_int_mm(a: Operand, b: Operand, call: Call) -> Tensor:
@@ -172,26 +178,35 @@ PACK = define(
     lambda matrix, transposed, *_: packed.empty_operand(matrix.t() if transposed else matrix),
 )
 
-ROTATED_CODES = define(
-    "rotated_codes(Tensor matrix, bool transposed, Tensor? factors, int multiple)"
-    " -> (Tensor, Tensor)",
-    lambda matrix, transposed, *how: rotated.quantize(matrix.t() if transposed else matrix, *how),
-    lambda matrix, transposed, _, multiple: rotated.empty_operand(
-        matrix.t() if transposed else matrix, multiple
-    ),
-)
-
 SURVEY = define(
     "survey(Tensor weight, bool transposed) -> (Tensor, Tensor)",
     lambda weight, transposed: packed.survey(weight.t() if transposed else weight),
     lambda weight, transposed: packed.empty_survey(weight.t() if transposed else weight),
 )
 
-_PACKED = define(
+PACKED_PRODUCT = define(
     f"packed_product({_OPERANDS}, Tensor? bias, ScalarType dtype) -> Tensor",
     packed.multiply,
     lambda left, _, rows, columns, bias, dtype: left.new_empty(
         (rows.shape[0], columns.shape[0]), dtype=dtype
     ),
+    torch.Tag.needs_contiguous_strides,
+)
+
+PRODUCT_THEN = define(
+    f"product_then({_OPERANDS}, Tensor? bias, ScalarType dtype, str kernel, Tensor?[] inputs)"
+    " -> Tensor",
+    packed.multiply,
+    lambda left, _, rows, columns, *rest: left.new_empty(
+        (rows.shape[0], columns.shape[0]), dtype=parse(rest[-2]).outputs[0].dtype
+    ),
+    torch.Tag.needs_contiguous_strides,
+)
+
+PACK_ROWS = define(
+    "pack_rows(str? kernel, Tensor[] inputs, Tensor? factors, bool is_right, bool hadamard,"
+    " bool surveys, bool keeps) -> (Tensor, Tensor, Tensor, Tensor)",
+    packed.pack_rows,
+    packed.empty_rows,
     torch.Tag.needs_contiguous_strides,
 )

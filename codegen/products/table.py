@@ -74,6 +74,8 @@ def _kept(name: str, needs: Has, left: Any, right: Any, **limits: Any) -> Kernel
 TABLE = [
     Kernel("fxcast's int8 kernel", Has.VECTORS, _INT8, _INT8, kernels.in_packed_kernel,
            packs=True, longest_sum=LONGEST_INT32_SUM),
+    Kernel("fxcast's Triton kernel", Has.TRITON_INT8, _INT8, _INT8, kernels.in_triton, (32, 32),
+           bias=torch.bfloat16, longest_sum=LONGEST_INT32_SUM, balanced_cost=2),
     # It refuses 16 rows. Its sums are int32, and a kernel must read them again to scale them.
     Kernel("torch._int_mm", Has.INT8 | Has.GPU, _INT8, _INT8, kernels.in_int_mm, (32, 32),
            result_cost=3, balanced_cost=2),

@@ -13,6 +13,7 @@ from fxcast.codegen.cpp_target import max_threads
 from fxcast.codegen.cpu import attention, kept
 from fxcast.codegen.cpu.templates import Template, instance, name_of
 from fxcast.codegen.gpu import kept as gpu_kept
+from fxcast.codegen.gpu.ops import LAUNCHING, device_of
 from fxcast.codegen.products.hardware import this_cpu
 from fxcast.codegen.products.table import TABLE
 from fxcast.passes.direct import compat
@@ -118,26 +119,38 @@ def _lower_attention(*args: Any) -> Any:
 
 
 def _launch_product(
-    rows: Any, codes: Any, scales: Any, factors: Any, bias: Any, *_: Any, ends: Any = None
+    rows: Any,
+    codes: Any,
+    scales: Any,
+    factors: Any,
+    bias: Any,
+    columns: int,
+    *_: Any,
+    ends: Any = None,
 ) -> Any:
     """The pass `keep` has applied any factors to the rows."""
     if factors is not None:
         return None
-    result, groups = compat.new_result(), 1 if ends is None else compat.fixed(ends.shape[0])
-    count = math.prod(rows.shape[:-1])
-    sizes = compat.fixed(rows.shape[-1]), compat.fixed(result.shape[-1]), codes
-    programs, named = gpu_kept.geometry(count, compat.example_rows() // groups, rows.dtype, *sizes)
-    tensors = map(compat.contiguous_box, (rows, compat.as_integers(codes), scales, bias, ends))
-    named |= dict(zip(gpu_kept.TENSORS, (*tensors, result), strict=True))
-    compat.add_launch(gpu_kept.kernel(codes.dtype, rows.get_device()), (programs, groups, 1), named)
-    return result
+    on, groups = (
+        compat.InductorsLauncher(rows.get_device()),
+        1 if ends is None else compat.fixed(ends.shape[0]),
+    )
+    tensors = compat.boxed((rows, compat.as_integers(codes), scales, bias, ends))
+    typical = compat.example_rows() // groups
+    return gpu_kept.launch(on, *tensors, codes.dtype, columns, typical)
 
 
 def _launch_groups(*args: Any) -> Any:
-    *operands, ends, _ = args
-    return _launch_product(*operands, None, ends=ends)
+    *operands, ends, columns = args
+    return _launch_product(*operands, None, columns, ends=ends)
+
+
+def _launching(run: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: run(compat.InductorsLauncher(device_of(args[0])), *compat.boxed(args))
 
 
 compat.lower_directly(KEPT_PRODUCT, _lower_product, _launch_product)
 compat.lower_directly(KEPT_GROUPS, _lower_groups, _launch_groups)
 compat.lower_directly(ATTENTION, _lower_attention, None)
+for _op, _run in LAUNCHING.items():
+    compat.lower_directly(_op, None, _launching(_run))

@@ -2,14 +2,18 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
 
+from fxcast.codegen.gpu.launching import Launcher, kernel_in
+from fxcast.codegen.gpu.ops import device_of
 from fxcast.passes.compat import example_size
 
 
@@ -94,35 +98,52 @@ def as_integers(codes: Any) -> Any:
     return lowering.to_dtype_bitcast(codes, torch.uint8) if codes.dtype.is_floating_point else codes
 
 
-def new_result() -> Any:
-    """Memory for the current node's contiguous result."""
-    fake = V.graph.current_node.meta["val"]
-    sizes = ir.convert_shape_to_inductor(fake.shape)
-    strides = ir.FlexibleLayout.contiguous_strides(sizes)
-    return lowering.empty_strided(sizes, strides, dtype=fake.dtype, device=fake.device)
+def boxed(arguments: Any) -> Any:
+    return tree_map_only(ir.IRNode, contiguous_box, arguments)
 
 
-def add_launch(kernel: Any, grid: Sequence[Any], arguments: dict[str, Any]) -> None:
-    # torch's table of kernels is saved with each precompiled graph, and cannot hold generated ones.
-    class Launch(ir.UserDefinedTritonKernel):
-        def get_kernel_and_metadata(self) -> Any:
-            return kernel, [], [], []
+class InductorsLauncher(Launcher):
+    def empty(self, shape: Sequence[Any], dtype: torch.dtype, by_column: bool = False) -> Any:
+        sizes = [sympy.sympify(size) for size in shape]
+        strides = [1, sizes[0]] if by_column else ir.FlexibleLayout.contiguous_strides(sizes)
+        return lowering.empty_strided(sizes, strides, dtype=dtype, device=self.device)
 
-    known = inspect.signature(ir.UserDefinedTritonKernel.__init__).parameters
-    empty: Any = {"kernel_idx": -1, "tma_descriptor_metadata": {}, "launch_kwargs": ()}
-    rest = {name: one for name, one in empty.items() if name in known}
-    Launch(grid=[tuple(grid)], kernel_args=arguments, **rest)
+    def is_one(self, size: Any) -> bool:
+        return V.graph.sizevars.statically_known_equals(size, 1)
+
+    def zeros(self, size: Any, dtype: torch.dtype) -> Any:
+        zeros = lowering.full([size], 0, dtype=dtype, device=self.device)
+        zeros.realize()
+        return zeros
+
+    def launch(
+        self, source: str, grid: Sequence[Any], arguments: Mapping[str, Any], warps: int = 4
+    ) -> None:
+        import triton
+
+        # torch's table of kernels is saved with each precompiled graph, and cannot hold generated ones.
+        class Launch(ir.UserDefinedTritonKernel):
+            def get_kernel_and_metadata(self) -> Any:
+                return kernel_in(source), [triton.Config({}, num_warps=warps)], [], []
+
+        known = inspect.signature(ir.UserDefinedTritonKernel.__init__).parameters
+        empty: Any = {"kernel_idx": -1, "tma_descriptor_metadata": {}, "launch_kwargs": ()}
+        rest = {name: one for name, one in empty.items() if name in known}
+        named = {
+            name: int(x) if isinstance(x, sympy.Integer) else x for name, x in arguments.items()
+        }
+        Launch(grid=[(*grid, 1, 1)[:3]], kernel_args=named, **rest)
 
 
 def lower_directly(
-    op: OpOverload, in_cpp: Callable[..., Any], on_a_gpu: Callable[..., Any] | None
+    op: OpOverload, in_cpp: Callable[..., Any] | None, on_a_gpu: Callable[..., Any] | None
 ) -> None:
     """Where neither applies, or gives None, Inductor calls `op` itself."""
     usual = lowering.fallback_handler(op)
 
     def lower(first: Any, *rest: Any) -> Any:
         direct = on_a_gpu
-        if first.get_device().type == "cpu":
+        if device_of(first).type == "cpu":
             direct = in_cpp if V.graph.cpp_wrapper and not V.graph.aot_mode else None
         result = direct(first, *rest) if direct else None
         return usual(first, *rest) if result is None else result

@@ -56,7 +56,7 @@ class Balancer:
         """The same for a gradient's product, whose sum runs down the matrix `saved`."""
         build, (stored, is_transposed) = self._build, as_stored(saved)
         with quantizing(build, saved):
-            if packs and is_weight(stored, build.place):
+            if packs:
                 factors = build.inlined(lambda x: SURVEY(x, is_transposed)[0], stored)
             else:
                 factors = build.inlined(balance.magnitudes, saved)

@@ -13,11 +13,13 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fxcast.codegen.gpu.codes import Codes
+from fxcast.codegen.gpu.ops import CODES, ROTATED_CODES
 from fxcast.codegen.products.hardware import Hardware, Has
-from fxcast.codegen.products.kernels import PACK, ROTATED_CODES, Call, Operand
+from fxcast.codegen.products.kernels import PACK, Call, Operand
 from fxcast.codegen.products.table import Kernel, why_emulated
 from fxcast.codegen.quant import reference
-from fxcast.codegen.quant.scheme import Scheme
+from fxcast.codegen.quant.scheme import Scale, Scheme
 from fxcast.passes import compat
 from fxcast.passes.autocast.lower import reason_of
 from fxcast.passes.compat import aten
@@ -45,9 +47,8 @@ def quantize(
     Each column is first multiplied by its factor.
     """
     rows = stored.shape[-1 if is_transposed else -2]
-    if scheme.hadamard and stored.is_cuda and Has.INT8 in on.has:
-        codes, scales = ROTATED_CODES(stored, is_transposed, factors, multiples[0])
-        return Operand(codes, scales, scheme, rows)
+    if made := _in_triton(stored, is_transposed, scheme, multiples, on, factors):
+        return Operand(*made, scheme, rows)
     wide, dim = stored.float(), -2 if is_transposed else -1
     if factors is not None:
         wide = wide * factors.unsqueeze(-3 - dim)
@@ -58,6 +59,31 @@ def quantize(
     if is_transposed:
         codes, scales = codes.mT, scales.mT
     return Operand(codes, scales, scheme, rows)
+
+
+def _in_triton(
+    stored: Tensor,
+    is_transposed: bool,
+    scheme: Scheme,
+    multiples: tuple[int, int],
+    on: Hardware,
+    factors: Tensor | None,
+) -> tuple[Tensor, Tensor] | None:
+    """Inductor is as good for one scale, and for a forward's row scales, which it finds in one read."""
+    if not stored.is_cuda or stored.dim() != 2:
+        return None
+    if not stored.is_contiguous() and stored.T.is_contiguous():
+        stored, is_transposed = stored.T, not is_transposed
+    factors = None if factors is None else factors.contiguous()
+    if scheme.hadamard and Has.INT8 in on.has:
+        return ROTATED_CODES(stored.contiguous(), is_transposed, factors, multiples[0])  # type: ignore[no-any-return]
+    (height, width), is_e8m0 = scheme.block, scheme.scale is Scale.E8M0
+    if not (Has.FP8 in on.has and scheme.element.is_floating_point and height):
+        return None
+    if not width and factors is None:
+        return None
+    wanted = Codes(0, +is_transposed, height, width or 0, +is_e8m0, *multiples)
+    return CODES(stored.contiguous(), factors, wanted, Has.SAFE_FP8_CAST in on.has)  # type: ignore[no-any-return]
 
 
 def pack(
@@ -155,8 +181,10 @@ def _saves_codes(node: fx.Node) -> bool:
     args: Any = node.args
     stored, _, scheme, _, on, *_ = args
     is_master = nodes.dtype_of(stored) == torch.float32 and is_weight(stored, node)
-    is_forward = not nodes.is_backward(node) and "recompute" not in node.meta
-    return bool(on.is_gpu and scheme.is_transposable and is_master and is_forward)
+    # Blocks have other codes in backward, which the forward's read of the weight can give too.
+    is_needed = scheme.is_blockwise if nodes.is_backward(node) else scheme.can_move_scales
+    is_needed = is_needed or (scheme.block == (None, None) and not nodes.is_backward(node))
+    return bool(on.is_gpu and is_needed and is_master and "recompute" not in node.meta)
 
 
 @contextlib.contextmanager

@@ -76,7 +76,7 @@ def _lower_rounding(source: Any, dtype: torch.dtype) -> Any:
     return compat.lower_pointwise(round_value, source, dtype)
 
 
-def _lower_as_read_only(op: compat.OpOverload) -> None:
+def lower_as_read_only(op: compat.OpOverload) -> None:
     """Keep Inductor from recycling the memory of the tensors that `op` returns.
 
     They pass for views of its inputs, which it frees after their last use. It would hold anything
@@ -132,7 +132,7 @@ RUN_REUSING = define(
     _empty_group,
 )
 """As RUN_GROUP, but the results may be kept for later calls, and must not be written to."""
-_lower_as_read_only(RUN_REUSING)
+lower_as_read_only(RUN_REUSING)
 
 PRODUCT = define(
     "product(Tensor rows, Tensor weight, bool transposed, ScalarType dtype, bool reuse) -> Tensor",

@@ -45,6 +45,11 @@ class _Steps:
 _steps = functools.cache(_Steps)
 
 
+def optimizer_steps() -> int:
+    """Those since the first call."""
+    return _steps().count
+
+
 def cached_cast(weight: Tensor, kind: Hashable) -> Copy | None:
     """Where one `kind` of cast of `weight` is kept. None on its first use, or if it may not be."""
     if not (isinstance(weight, torch.nn.Parameter) and weight.requires_grad and _is_open()):

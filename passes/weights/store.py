@@ -18,6 +18,7 @@ class Copy:
     tensors: list[Tensor] = field(default_factory=list)
     stamp: Hashable = None
     """What the weights were like when it was made."""
+    was_reused: bool = False
 
 
 class _Store:

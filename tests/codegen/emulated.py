@@ -34,6 +34,9 @@ STAND_INS = {
         "(I32(U32(a) << 16) >> 16) * (I32(U32(b) << 16) >> 16) + (I32(a) >> 16) * (I32(b) >> 16)"
     ),
     'FXCAST_ASM(U32, "vpabsb %1, %0", "v"(x))': "U32(I8(x) < 0 ? -I8(x) : I8(x))",
+    'asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));': (
+        "for (int at = 0; at < 16; ++at) a[at] = __builtin_fmaf(a[at], b[at], c[at]);"
+    ),
     'asm("" : "+v"(sum));': "",
     "struct Floats {": "typedef _Float16 Halves __attribute__((vector_size(32)));\nstruct Floats {",
 }

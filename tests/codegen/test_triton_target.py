@@ -5,6 +5,7 @@ import re
 import subprocess
 import types
 import typing
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from fxcast.codegen.gpu import elementwise as gpu_elementwise
 from fxcast.codegen.gpu import kept as gpu_kept
 from fxcast.codegen.gpu.conversions import hardware_formats
 from fxcast.codegen.gpu.elementwise import BLOCK, TritonKernel
+from fxcast.codegen.gpu.launching import Launcher
 from fxcast.codegen.ir import parse
 from fxcast.codegen.layout import tile_order
 from fxcast.codegen.proofs import NO_PROOFS, Proofs
@@ -369,6 +371,14 @@ def test_a_group_replays_in_a_cuda_graph():
         oracle.assert_same_bits(result, tensor.bfloat16())
 
 
+def kept_launch(rows, codes, scales, bias, hardware):
+    on, raw = Launcher(rows.device), codes.view(torch.uint8) if codes.is_floating_point() else codes
+    with mock.patch.object(on, "launch") as launch, mock.patch.object(gpu_kept, "source_for"):
+        gpu_kept.launch(on, rows, raw, scales, bias, None, codes.dtype, len(codes), len(rows))
+    kernel = gpu_elementwise.load_module(gpu_kept.source(codes.dtype, hardware)).kernel
+    return kernel, *launch.call_args.args[1:]
+
+
 @pytest.mark.usefixtures("interpreter")
 @pytest.mark.parametrize("name", ROW_SCHEMES)
 @pytest.mark.parametrize("sizes", [(1, 300, 70), (17, 64, 64), (257, 70, 3)], ids=str)
@@ -379,11 +389,10 @@ def test_a_weight_is_decoded_in_its_product(name, sizes):
     bias = torch.randn(columns).to(FP16)
     scheme = ROW_SCHEMES[name]
     codes, scales, factors, _ = encode(scheme, weight, is_balanced=scheme.is_balanced)
-    rows, result = x if factors is None else (x * factors).to(FP16), x.new_empty(count, columns)
-    programs, arguments = gpu_kept.arguments(rows, codes, scales.flatten(), bias.float(), result)
-    gpu_elementwise.load_module(gpu_kept.source(ROW_SCHEMES[name].element, ())).kernel[(programs,)](
-        **arguments
-    )
+    rows = x if factors is None else (x * factors).to(FP16)
+    kernel, grid, arguments = kept_launch(rows, codes, scales.flatten(), bias.float(), ())
+    kernel[grid](**arguments)
+    result = arguments["result"]
     want = recipes.by_kept_weight(x, weight, name) + bias
     assert_same(result, want.to(FP16), 2**-12)
 
@@ -392,13 +401,12 @@ def test_a_weight_is_decoded_in_its_product(name, sizes):
     ("name", "capability", "count"), [("int8", 90, 1), ("e4m3", 90, 300), ("e4m3", 80, 1)]
 )
 def test_a_decoding_product_streams_its_codes_to_tensor_cores(name, capability, count):
-    x, result = torch.empty(2, count, 4096, dtype=BF16)
+    x = torch.empty(count, 4096, dtype=BF16)
     codes = torch.empty(4096, 4096, dtype=ROW_SCHEMES[name].element)
-    _, arguments = gpu_kept.arguments(x, codes, torch.empty(4096), None, result)
-    module = gpu_elementwise.load_module(
-        gpu_kept.source(ROW_SCHEMES[name].element, hardware_formats(capability))
+    kernel, _, arguments = kept_launch(
+        x, codes, torch.empty(4096), None, hardware_formats(capability)
     )
-    ptx = compile_launch(module.kernel, arguments, capability)["ptx"]
+    ptx = compile_launch(kernel, arguments, capability)["ptx"]
     assert re.search(r"mma.*f32\.bf16\.bf16", ptx)
     assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx)
     assert not re.search(r"ld\.global\.b8|ld\.local", ptx)

@@ -10,6 +10,7 @@ from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
+from fxcast.codegen.gpu.codes import Codes
 from fxcast.compat import running_every_pass
 
 
@@ -40,16 +41,20 @@ class Counts:
     def _add_node(self, node, is_backward):
         name, tensors = str(getattr(node.target, "overloadpacket", "")), _tensors(node)
         operands = [one for source in node.all_input_nodes for one in _tensors(source)]
-        moved = sum(one.numel() * one.itemsize for one in (*tensors, *operands))
+        moved = _bytes([*tensors, *operands])
         if node.op == "placeholder":
             is_saved = is_backward and not node.name.startswith(("primals", "tangents"))
             self.saved_bytes += moved * is_saved
         elif name.startswith("fxcast.run"):
             self.launches, self.bytes = self.launches + 1, self.bytes + moved
         elif name == "fxcast.rotated_codes":
-            again = operands[0].stride(0 if node.args[1] else 1) != 1
+            again = node.args[1]
             self.launches += 1 + again
-            self.bytes += moved + again * operands[0].numel() * operands[0].itemsize
+            self.bytes += moved + again * _bytes(operands[:1])
+        elif name in ("fxcast.codes", "fxcast.all_codes"):
+            again = not Codes(*node.args[-2][: len(Codes._fields)]).width
+            self.launches += 1 + again
+            self.bytes += moved + again * _bytes(operands)
         elif name.endswith(("mm", "_product")):
             left = operands[1 if "add" in name else 0]
             self.products[left.dtype] += tensors[0].numel() * left.shape[-1]
@@ -60,6 +65,10 @@ class Counts:
 
 def _is_launched(node):
     return type(node).__name__ != "NopKernelSchedulerNode"
+
+
+def _bytes(tensors):
+    return sum(one.numel() * one.itemsize for one in tensors)
 
 
 def _tensors(node):

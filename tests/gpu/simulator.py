@@ -16,7 +16,7 @@ from torch._inductor.runtime import hints, triton_heuristics
 from torch.utils import _triton
 
 from fxcast.codegen import blocks, launch
-from fxcast.codegen.gpu import kept, rotated
+from fxcast.codegen.gpu import kept, launching
 from fxcast.passes.runtime import kept_ops
 from tests.gpu import attention, device, driver, eager, products
 from tests.gpu.models import MODELS
@@ -41,7 +41,7 @@ def _forget_the_device():
     torch.compiler.reset()
     utils.clear_caches()
     device_interface.caching_worker_device_properties.clear()
-    homes = (_triton, utils, launch, blocks, kept, rotated, kept_ops, triton.compiler.compiler)
+    homes = (_triton, utils, launch, blocks, kept, launching, kept_ops, triton.compiler.compiler)
     remembered = [one for home in homes for one in vars(home).values()]
     for function in (*remembered, hints.DeviceProperties.create, codecache.CacheBase.get_system):
         if hasattr(function, "cache_clear"):

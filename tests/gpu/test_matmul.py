@@ -37,12 +37,12 @@ def trained(function, inputs, dtype=BF16):
 
 
 def product_of(name, matmul, scaling):
-    """The library's op that a recipe runs on, or None if it is emulated."""
+    """The library's op that a recipe runs on, or None if it is emulated or ours."""
     if matmul == "mxfp8":
         return "_scaled_mm_v2" if name == "B200" else None
     if scaling == "block":
         return "_scaled_mm" if (name, matmul) == ("H100", "e4m3") else None
-    return "_int_mm" if matmul == "int8" else None if name == "A100" else "_scaled_mm"
+    return None if name == "A100" else "_int_mm" if matmul == "int8" else "_scaled_mm"
 
 
 @on_gpus(
@@ -53,7 +53,7 @@ def product_of(name, matmul, scaling):
     ],
     quick=[
         ("H100", "_scaled_mm", "e4m3", "block", False),
-        ("A100", "_int_mm", "int8", "row", False),
+        ("A100", None, "int8", "row", False),
         ("L4", "_scaled_mm", "e4m3", "row", False),
         ("B200", "_scaled_mm_v2", "mxfp8", "row", False),
     ],

@@ -7,26 +7,12 @@ namespace fxcast {
 
 // Each band of rows has its own energies, so the thread count changes no sum.
 constexpr int64_t kBandRows = 128;
-constexpr float kShrink = 0x1p-16f, kLeastMagnitude = 0x1p-100f;
 
 struct Survey {
   int64_t max_threads, rows, depth;
   const void* source;
   float *magnitudes, *energies;
 };
-
-FXCAST_INLINE Floats shrunk_magnitude(Floats x) {
-  return Floats{F32(I32(x.low) & 0x7fffffff), F32(I32(x.high) & 0x7fffffff)} * kShrink;
-}
-
-FXCAST_INLINE float sum_of_lanes(Floats x) {
-  typedef float Four __attribute__((vector_size(16)));
-  const F32 both = x.low + x.high;
-  Four four{};
-#pragma GCC unroll 4
-  for (int j = 0; j < kRegister / 4; j += 4) four += Four{both[j], both[j + 1], both[j + 2], both[j + 3]};
-  return (four[0] + four[1]) + (four[2] + four[3]);
-}
 
 // A row that is not finite gives NaN here, and so counts as 0.
 FXCAST_INLINE Floats square_or_zero(Floats x) {
@@ -38,11 +24,7 @@ void survey_by_row(const Survey s, int64_t begin, int64_t end, float* energies) 
   __builtin_memset(energies, 0, s.depth * sizeof(float));
   for (int64_t r = begin; r < end; ++r) {
     const auto* const row = static_cast<const typename Stored::Element*>(s.source) + r * s.depth;
-    Floats sums{};
-    for_each_vector(0, s.depth, [&](int64_t k, int lanes) FXCAST_LAMBDA {
-      sums = sums + shrunk_magnitude(load<Stored>(row + k, lanes, 0));
-    });
-    const float factor = 1 / (s.magnitudes[r] = sum_of_lanes(sums) + kLeastMagnitude);
+    const float factor = 1 / (s.magnitudes[r] = magnitude_of<Stored>(row, s.depth));
     for_each_vector(0, s.depth, [&](int64_t k, int lanes) FXCAST_LAMBDA {
       // The next row arrives while this one is read from the cache.
       const Floats x = load<Stored>(row + k, lanes, s.depth * sizeof *row) * factor;

@@ -10,6 +10,7 @@ struct PackedProduct {
   const int8_t *left, *right;
   const float *left_scales, *right_scales, *bias;  // Each may be null.
   void* result;
+  const RowKernel* epilogue;  // It may be null too.
 };
 
 FXCAST_INLINE Floats load_sums(const float* sums) { return read<Floats>(sums); }
@@ -67,6 +68,9 @@ FXCAST_INLINE void for_each_band(int64_t passing, int64_t staying, int64_t panel
   });
 }
 
+// The panels of columns that wait in the cache for an epilogue.
+constexpr int64_t kStaged = 24;
+
 template <class Engine, class Result>
 void multiply_packed(const PackedProduct& p) {
   const int64_t bytes = p.steps * kStepBytes;
@@ -76,10 +80,22 @@ void multiply_packed(const PackedProduct& p) {
     const int8_t* const left = p.left + row * bytes;
     const int64_t rows = lesser(kPanel, p.rows - row * kPanel);
     Prefetcher ahead{left + bytes, count_of(kStepBytes / 64, last - first)};
-    for (int64_t column = first; column < last; ++column) {
-      const Block block{left, p.right + column * bytes, rows, p.steps, kStep, kStepBytes};
-      engine.template multiply</*kReusesLeft=*/true>(block, sums, ahead);
-      scale_and_store<Result>(p, sums, row * kPanel, rows, column * kPanel);
+    for (int64_t start = first; start < last; start += kStaged) {
+      alignas(64) typename Result::Element staged[kPanel * kStaged * kPanel];
+      const int64_t end = lesser(start + kStaged, last), offset = start * kPanel;
+      PackedProduct part = p;
+      part.columns = lesser(end * kPanel, p.columns) - offset, part.result = staged;
+      part.left_scales += row * kPanel, part.right_scales += offset, part.bias += p.bias ? offset : 0;
+      for (int64_t column = start; column < end; ++column) {
+        const Block block{left, p.right + column * bytes, rows, p.steps, kStep, kStepBytes};
+        engine.template multiply</*kReusesLeft=*/true>(block, sums, ahead);
+        const bool stages = p.epilogue;
+        scale_and_store<Result>(stages ? part : p, sums, stages ? 0 : row * kPanel, rows, column * kPanel - stages * offset);
+      }
+      for (int64_t r = 0, at = row * kPanel; p.epilogue && r < rows; ++r, ++at) {
+        int8_t* const target = static_cast<int8_t*>(p.result) + (at * p.columns + offset) * p.epilogue->result_bytes;
+        p.epilogue->run(at, offset, part.columns, target, staged + r * part.columns);
+      }
     }
   };
   for_each_band<Engine>(down, across, bytes, p.max_threads, body);

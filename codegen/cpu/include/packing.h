@@ -5,9 +5,9 @@
 // of four bytes, as the instructions want. Rows and codes beyond the matrix are zeros.
 #pragma once
 
-#include <stdlib.h>
-
 #include "conversions.h"
+#include "rows.h"
+#include "scratch.h"
 #include "tiles.h"
 
 namespace fxcast {
@@ -23,21 +23,15 @@ FXCAST_INLINE Floats load_cached(const float* source, int lanes) {
   return lanes == kLanes ? read<Floats>(source) : load<fp32>(source, lanes);
 }
 
-struct Scratch {
-  int8_t* const bytes;
-
-  explicit Scratch(int64_t size) : bytes(static_cast<int8_t*>(aligned_alloc(64, count_of(size, 64) * 64))) {
-    if (!bytes) abort();
-  }
-  ~Scratch() { free(bytes); }
-};
-
 struct Packing {
   int64_t max_threads, rows, depth, is_right, finds_scales;
   const void* source;
   const float* factors;  // One for each column, or null.
   float* scales;
   int8_t* codes;  // Null, to find only the scales.
+  // Only for contiguous rows. With a prologue, `source` is written, and may be null.
+  const RowKernel* prologue;
+  float* magnitudes;
 
   int8_t* step(int64_t panel, int64_t k) const {
     return codes + (panel * count_of(depth, kStep) + k / kStep) * kStepBytes;
@@ -51,8 +45,6 @@ FXCAST_INLINE float scale_of(int32_t amax) {
   return read<float>(&amax) * float(1.0 / 127) + 0x1p-126f;
 }
 
-// Adding a number whose last place is 1 rounds to the nearest integer, ties to even.
-FXCAST_INLINE F32 nearest(F32 x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 FXCAST_INLINE U32 low_byte_of_nearest(F32 x) { return U32(x + 0x1.8p23f) & 0xff; }
 
 inline void transpose_tiles(int8_t* step) {
@@ -136,15 +128,43 @@ FXCAST_INLINE void write_codes(int8_t* target, const Step& x, float factor) {
   }
 }
 
-// Each row is contiguous.
+constexpr float kShrink = 0x1p-16f, kLeastMagnitude = 0x1p-100f;
+
+FXCAST_INLINE Floats shrunk_magnitude(Floats x) {
+  return Floats{F32(I32(x.low) & 0x7fffffff), F32(I32(x.high) & 0x7fffffff)} * kShrink;
+}
+
+FXCAST_INLINE float sum_of_lanes(Floats x) {
+  typedef float Four __attribute__((vector_size(16)));
+  const F32 both = x.low + x.high;
+  Four four{};
+#pragma GCC unroll 4
+  for (int j = 0; j < kRegister / 4; j += 4) four += Four{both[j], both[j + 1], both[j + 2], both[j + 3]};
+  return (four[0] + four[1]) + (four[2] + four[3]);
+}
+
+// As `magnitudes` in balance.py.
+template <class Stored>
+FXCAST_INLINE float magnitude_of(const typename Stored::Element* row, int64_t count) {
+  Floats sums{};
+  for_each_vector(0, count, [&](int64_t k, int lanes) FXCAST_LAMBDA {
+    sums = sums + shrunk_magnitude(load<Stored>(row + k, lanes, 0));
+  });
+  return sum_of_lanes(sums) + kLeastMagnitude;
+}
+
+// Each row is contiguous. `held` has room for two.
 template <class Stored, bool kHadamard>
 void pack_by_row(const Packing p, int64_t panel, Step* held) {
   const int64_t steps = count_of(p.depth, kStep), rows = lesser(kPanel, p.rows - panel * kPanel);
   if (p.codes && rows < kPanel) __builtin_memset(p.step(panel, 0), 0, steps * kStepBytes);
   for (int64_t r = 0; r < rows; ++r) {
     const int64_t row = panel * kPanel + r;
-    const auto* source = static_cast<const typename Stored::Element*>(p.source) + row * p.depth;
+    using Element = typename Stored::Element;
+    auto* const source = p.source ? (Element*)p.source + row * p.depth : reinterpret_cast<Element*>(held + steps);
+    if (p.prologue) p.prologue->run(row, 0, p.depth, source);
     const float scale = prepare_row<Stored, kHadamard>(source, p.factors, p.depth, held);
+    if (p.magnitudes) p.magnitudes[row] = magnitude_of<Stored>(source, p.depth);
     if (p.finds_scales) p.scales[row] = scale;
     if (!p.codes) continue;
     const float factor = 1 / p.scales[row];
@@ -241,7 +261,7 @@ void pack_by_column(const Packing p, int64_t panel, PanelStep* held) {
 template <class Stored, bool kHadamard, bool kByColumn>
 void pack(const Packing& p) {
   parallel_for(count_of(p.rows, kPanel), kPanel * p.depth, p.max_threads, [&](int64_t begin, int64_t end) {
-    const Scratch held(count_of(p.depth, kStep) * (kByColumn ? sizeof(PanelStep) : sizeof(Step)));
+    const Scratch held(count_of(p.depth, kStep) * (kByColumn ? sizeof(PanelStep) : 2 * sizeof(Step)));
     for (int64_t panel = begin; panel < end; ++panel) {
       if constexpr (kByColumn) {
         pack_by_column<Stored, kHadamard>(p, panel, reinterpret_cast<PanelStep*>(held.bytes));

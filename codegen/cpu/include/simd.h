@@ -6,6 +6,8 @@
 
 #include <stdint.h>
 
+#include <initializer_list>
+
 #define FXCAST_INLINE inline __attribute__((always_inline))
 #define FXCAST_LAMBDA __attribute__((always_inline))
 
@@ -253,6 +255,33 @@ FXCAST_INLINE Floats operator*(Floats a, Floats b) { return {a.low * b.low, a.hi
 FXCAST_INLINE Floats operator/(Floats a, Floats b) { return {a.low / b.low, a.high / b.high}; }
 FXCAST_INLINE Floats operator*(Floats a, float b) { return {a.low * b, a.high * b}; }
 FXCAST_INLINE Floats operator/(Floats a, float b) { return {a.low / b, a.high / b}; }
+
+// Adding a number whose last place is 1 rounds to the nearest integer, ties to even.
+FXCAST_INLINE F32 nearest(F32 x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+
+FXCAST_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
+#if defined(FXCAST_AVX2) || defined(FXCAST_AVX512)
+  asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
+  return a;
+#else
+  return a * b + c;
+#endif
+}
+
+// A result below 2^-125 may be 0.
+FXCAST_INLINE F32 exponential(F32 x) {
+  constexpr F32 kZero{};
+  x = lesser(kZero + 89, greater(kZero - 87.4f, x));
+  // The last bits of this are the exponent of half the nearest power of two, which cannot overflow.
+  const F32 shifted = multiply_add(x, kZero + 1.44269504f, kZero + (0x1.8p23f + 126)), twos = shifted - (0x1.8p23f + 126);
+  const F32 rest = multiply_add(twos, kZero + 1.90465430e-9f, multiply_add(twos, kZero - 0.693147182f, x));
+  F32 twice = kZero + 2.0f / 720;
+#pragma GCC unroll 8
+  for (const float term : {2.0f / 120, 2.0f / 24, 2.0f / 6, 1.0f, 2.0f, 2.0f}) twice = multiply_add(twice, rest, kZero + term);
+  return twice * F32(U32(shifted) << 23);
+}
+
+FXCAST_INLINE Floats exponential(Floats x) { return {exponential(x.low), exponential(x.high)}; }
 
 // As torch.minimum and torch.maximum: NaN if either operand is.
 FXCAST_INLINE F32 minimum(F32 a, F32 b) { return F32(U32(lesser(a, b)) | nan_mask(a)); }

@@ -1,7 +1,7 @@
 // What attention's kernels share: their job, and a softmax that takes the keys a block at a time.
 #pragma once
 
-#include "balance.h"
+#include "packing.h"
 
 namespace fxcast {
 
@@ -51,15 +51,6 @@ constexpr int kKeys = 64, kFloats = kLanes / 2;
 constexpr float kHidden = -__builtin_inff();
 
 FXCAST_INLINE F32 everywhere(float x) { return x - F32{}; }
-
-// e to the power of x <= 0. What would be subnormal is 0.
-FXCAST_INLINE F32 exponential(F32 x) {
-  const F32 twos = x * 1.44269504f, shifted = twos + (0x1.8p23f + 127), f = twos - (shifted - (0x1.8p23f + 127));
-  F32 power = f * 1.54035304e-4f + 1.33335581e-3f;
-  power = ((power * f + 9.61812911e-3f) * f + 5.55041087e-2f) * f + 2.40226507e-1f;
-  power = (power * f + 6.93147181e-1f) * f + 1;
-  return F32(U32(power * F32(U32(shifted) << 23)) & ~U32(twos < -125));
-}
 
 // What to subtract from scores. A query that has seen no key has no largest score.
 FXCAST_INLINE F32 offset_for(F32 largest) { return F32(U32(largest) & U32(largest != kHidden)); }

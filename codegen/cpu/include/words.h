@@ -4,7 +4,6 @@
 // the instructions that decoding to fp32 does.
 #pragma once
 
-#include "balance.h"
 #include "kept.h"
 
 namespace fxcast {

@@ -1,0 +1,89 @@
+"""On a GPU, make all the e4m3 operands of a matrix in one kernel, which also computes the matrix.
+
+    g = mul(grad, silu(gate))
+    a, b = codes(g), codes(g, transposed)   ->      a, b = all_codes([grad, gate], "mul(...)")
+
+Matrices that are computed from the same inputs, as the gradients of gate and up are, share the read.
+"""
+
+import operator
+from collections import defaultdict
+from typing import Any
+
+from torch import fx
+
+from fxcast.codegen.gpu.codes import Codes
+from fxcast.codegen.gpu.ops import ALL_CODES, CODES
+from fxcast.codegen.ir import cast_kernel
+from fxcast.passes import compat
+from fxcast.passes.context import Context
+from fxcast.passes.decision import Decision, decide
+from fxcast.passes.fusion.rowwise import Rowwise, before_reshapes, depends_on, rowwise
+from fxcast.passes.graph import nodes
+from fxcast.passes.graph.builder import Builder
+from fxcast.passes.graph.nodes import dtype_of, operand
+from fxcast.passes.verdicts import Verdict
+
+Calls = dict[fx.Node, list[fx.Node]]
+"""The calls of `codes` for each matrix."""
+
+
+def layouts(graph: fx.Graph, context: Context) -> list[Decision]:
+    kinds: dict[object, Calls] = defaultdict(lambda: defaultdict(list))
+    for node in graph.find_nodes(op="call_function", target=CODES):
+        kinds[_codes_of(node).width][before_reshapes(operand(node))].append(node)
+    decisions = []
+    for calls in kinds.values():
+        while calls:
+            group, found = _next_group(calls, not context.options.is_strict)
+            each = [call for one in group.values() for call in one]
+            factors = [call.args[1] for call in each if isinstance(call.args[1], fx.Node)]
+            if (found or each[1:]) and not any(depends_on(one, each) for one in factors):
+                why = f"{len(each)} operands from one kernel"
+                decisions.append(decide(each[0], Verdict.FUSED, "fused", why))
+                _fuse(group, found)
+                compat.sort_topologically(graph)
+    if decisions:
+        graph.eliminate_dead_code()
+    return decisions
+
+
+def _codes_of(call: fx.Node) -> Codes:
+    fields: Any = call.args[2]
+    return Codes(*fields)
+
+
+def _next_group(calls: Calls, may_compute: bool) -> tuple[Calls, Rowwise | None]:
+    """Takes it out of `calls`."""
+
+    def is_only_quantized(root: fx.Node, own: list[fx.Node]) -> bool:
+        return may_compute and set(nodes.readers(root)) <= set(own)
+
+    root = next(iter(calls))
+    group = {root: calls.pop(root)}
+    if not (found := is_only_quantized(root, group[root]) and rowwise(root)):
+        return group, None
+    for other in [one for one in calls if is_only_quantized(one, calls[one])]:
+        alone = rowwise(other)
+        is_free = alone and (alone.wholes <= found.wholes or found.wholes <= alone.wholes)
+        if is_free and (both := rowwise(*group, other)):
+            if not any(depends_on(node, group[root]) for node, *_ in both.inputs):
+                group[other], found = calls.pop(other), both
+    return group, found
+
+
+def _fuse(group: Calls, found: Rowwise | None) -> None:
+    numbered = [(at, call) for at, calls in enumerate(group.values()) for call in calls]
+    last = max(call for _, call in numbered)
+    build, matrix = Builder(last), operand(last)
+    inputs = found.operands(build, matrix) if found else [matrix]
+    kernel = found.kernel if found else cast_kernel(dtype_of(matrix), dtype_of(matrix))
+    fields = [one for at, call in numbered for one in _codes_of(call)._replace(matrix=at)]
+    factors = [call.args[1] for _, call in numbered]
+    fused = build(ALL_CODES, inputs, str(kernel), factors, fields, last.args[3])
+    items = [build(operator.getitem, fused, at) for at in range(2 * len(numbered))]
+    for at, (_, call) in enumerate(numbered):
+        for item in list(call.users):
+            index: Any = item.args[1]
+            nodes.replace(item, items[2 * at + index])
+        call.graph.erase_node(call)
