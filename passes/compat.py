@@ -461,6 +461,11 @@ def lower_pointwise(compute: Callable[[Any], Any], source: Any, dtype: torch.dty
     return lowering.make_pointwise(compute, override_return_dtype=dtype)(source)
 
 
+def realized(source: Any) -> Any:
+    source.realize()
+    return source
+
+
 def lower_as_call(op: OpOverload) -> Callable[..., Any]:
     return lowering.fallback_handler(op)  # type: ignore[no-any-return]
 
@@ -473,7 +478,7 @@ def declare_aliases_of_inputs(result: Any) -> None:
 
 
 @contextlib.contextmanager
-def _running_ops(run: Callable[[OpOverload, Any, Any], Any]) -> Iterator[None]:
+def running_ops(run: Callable[[OpOverload, Any, Any], Any]) -> Iterator[None]:
     # Entering the mode would save and restore process-wide flags, which racing threads leave set.
     _push_mode(_Running(run))
     try:
@@ -500,7 +505,7 @@ def seeing_ops(
         see(op, args, kwargs)
         return op(*args, **kwargs)
 
-    return _running_ops(run)
+    return running_ops(run)
 
 
 @contextlib.contextmanager
@@ -512,11 +517,11 @@ def tracing_ops(add: Callable[[OpOverload, Any, Any], Any]) -> Iterator[None]:
             return op(*args)
         result = NotImplemented
         if op in _DECOMPOSITIONS or op._can_decompose():
-            with _running_ops(run):
+            with running_ops(run):
                 result = _DECOMPOSITIONS.get(op, op.decompose)(*args, **kwargs)
         return add(op, args, kwargs) if result is NotImplemented else result
 
-    with torch.inference_mode(False), torch.no_grad(), _running_ops(run):
+    with torch.inference_mode(False), torch.no_grad(), running_ops(run):
         yield
 
 
@@ -578,7 +583,7 @@ def listing_ops(example: torch.Tensor) -> Iterator[list[tuple[OpOverload, Any, A
         enable_python_dispatcher(),
         torch.inference_mode(False),
         torch.no_grad(),
-        _running_ops(run),
+        running_ops(run),
     ):
         yield seen
 

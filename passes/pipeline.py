@@ -29,6 +29,7 @@ from fxcast.passes.fusion.fuse import fuse
 from fxcast.passes.fusion.group import group
 from fxcast.passes.fusion.layouts import layouts
 from fxcast.passes.fusion.prologue import prologue
+from fxcast.passes.fusion.tables import tables
 from fxcast.passes.graph import nodes
 from fxcast.passes.graph.halves import Halves
 from fxcast.passes.graph.origin import origin_of
@@ -118,6 +119,7 @@ PASSES = [
     # After every pass that adds casts.
     Pass("fuse", Level.SPLIT, fuse, is_exact=True, calls_kernels=True),
     Pass("group", Level.SPLIT, group, is_exact=True, calls_kernels=True),
+    Pass("tables", Level.SPLIT, tables, is_exact=True),
     # Last, since it is about the kernels that Inductor writes for what is left.
     Pass("selects", Level.SPLIT, mark_min_max, is_exact=True),
 ]

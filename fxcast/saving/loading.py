@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -26,7 +27,7 @@ def load(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     path = Path(folder).expanduser()
     loader = _Loader(model, path)
     with torch.inference_mode(False):
-        loaded = [(loader.tensor_for(places), places) for places in loader.places.values()]
+        loaded = [(loader.tensor_for(places), places) for places in loader.groups()]
     loader.finish()
     if (generation := getattr(model, "generation_config", None)) and (path / _GENERATION).exists():
         model.generation_config = generation.from_dict(read_json(path / _GENERATION))
@@ -54,12 +55,29 @@ class _Loader:
         self._state = set(model.state_dict(keep_vars=True))
         parameters = model.named_parameters(remove_duplicate=False)
         self._tensors = dict((*parameters, *model.named_buffers(remove_duplicate=False)))
-        self.places: dict[int, list[str]] = defaultdict(list)
+        self._places: dict[int, list[str]] = defaultdict(list)
         """The names of each tensor."""
         for name, tensor in self._tensors.items():
-            self.places[id(tensor)].append(name)
+            self._places[id(tensor)].append(name)
         self._unplaced = self._reader.paths.keys() - map(unwrapped, self._tensors)
         self._widened: list[str] = []
+
+    def groups(self) -> Iterator[list[str]]:
+        """The names of each tensor to load. Tied weights part if the folder holds different ones."""
+        for places in self._places.values():
+            stored = [one for one in places if self._is_stored(unwrapped(one))]
+            apart = [one for one in stored[1:] if not self._are_alike(stored[0], one)]
+            yield [one for one in places if one not in apart]
+            yield from ([one] for one in apart)
+
+    def _is_stored(self, name: str) -> bool:
+        return name in self._reader.paths or f"{name}_scale" in self._unplaced
+
+    def _are_alike(self, *names: str) -> bool:
+        if any(f"{unwrapped(one)}_scale" in self._unplaced for one in names):
+            return False
+        first, second = (self._reader.read(unwrapped(one)) for one in names)
+        return first is not None and second is not None and torch.equal(first, second)
 
     def tensor_for(self, places: list[str]) -> Tensor:
         old, names = self._tensors[places[0]], list(map(unwrapped, places))

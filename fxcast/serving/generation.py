@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from rich.console import Console
 from torch import Tensor, nn
-from transformers.cache_utils import Cache
+from transformers.cache_utils import Cache, DynamicCache
 
 from fxcast.passes.graph.autocast_state import ThreadState
 from fxcast.serving import compat
@@ -57,18 +57,24 @@ class _Method(Transparent):
 
 class Generate(_Method):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        outer = _request.set(_Request())
-        try:
-            return self.inner(*args, **kwargs)
-        finally:
-            _request.reset(outer)
+        return _within(_Request(), self.inner, *args, **kwargs)
+
+
+def _within(request: _Request | None, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    outer = _request.set(request)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _request.reset(outer)
 
 
 class Forward(_Method):
     def __init__(self, module: nn.Module, options: Mapping[str, Any], reads_text: bool) -> None:
         super().__init__(module.forward)
         self._module, self._options = module, options
-        self._takes_mask = reads_text and "attention_mask" in inspect.signature(self).parameters
+        names = inspect.signature(self).parameters
+        self._takes_mask = reads_text and "attention_mask" in names
+        self._cache_name = next((one for one in ("cache", "past_key_values") if one in names), "")
         self._graphs: dict[object, list[Graph]] = defaultdict(list)
         self._declined: dict[object, str] = {}
 
@@ -120,8 +126,16 @@ class Forward(_Method):
             arguments["logits_to_keep"] = torch.arange(tokens.shape[1], device=tokens.device)[
                 -kept:
             ]
+        cache = next((one for one in arguments.values() if isinstance(one, Cache)), None)
+        config: Any = self._module.config
+        if (
+            cache is None
+            and arguments.get("use_cache")
+            and self._cache_name
+            and not config.is_encoder_decoder
+        ):
+            arguments[self._cache_name] = DynamicCache(config=config)
         if mask is None and self._takes_mask and tokens is not None:
-            cache = next((one for one in arguments.values() if isinstance(one, Cache)), None)
             shape = len(tokens), tokens.shape[1] + (0 if cache is None else cache.get_seq_length())
             encoded = arguments.get("encoder_outputs")
             shape = shape if encoded is None else encoded[0].shape[:2]
@@ -149,7 +163,8 @@ class Forward(_Method):
     def _compile(self, state: State, call: Call, shelf: Shelf) -> Graph:
         name, start = type(self._module).__name__, time.perf_counter()
         with Console(stderr=True).status(f"Compiling a step of {name}, once for this machine"):
-            graph = compile_step(state, call, self._options)
+            # In the trace, an encoder that this model calls is only a part of it.
+            graph = _within(None, compile_step, state, call, self._options)
         shelf.put(graph)
         seconds = time.perf_counter() - start
         _log.info("compiled a step of %s in %.0f s, for %s", name, seconds, graph.guards)

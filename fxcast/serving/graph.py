@@ -1,10 +1,12 @@
 """One compiled step of a model, for all the sizes that its guards allow."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
@@ -12,11 +14,12 @@ from transformers.cache_utils import Cache
 
 from fxcast.backend import compile_graph
 from fxcast.passes.autocast.tracing import tracing_like_eager
-from fxcast.passes.compat import without_autocast
+from fxcast.passes.compat import running_ops, without_autocast
 from fxcast.passes.weights.shrunk import INLINED
 from fxcast.serving import cache as caches
 from fxcast.serving import compat
 from fxcast.serving.call import Call, describe_result, rebuild_result, tokens_of
+from fxcast.serving.lookups import Lookups
 from fxcast.serving.state import State, UntraceableError
 
 _EXAMPLE_BATCH = 3
@@ -36,7 +39,13 @@ class Graph:
 
     def run(self, weights: Sequence[Tensor], call: Call) -> Any:
         sizes = [call.sizes[at] for at in call.pasts]
-        tensors = iter(self.compiled(*weights, *call.tensors, *sizes))
+        *results, is_valid = self.compiled(*weights, *call.tensors, *sizes)
+        if not is_valid:
+            raise IndexError(
+                "fxcast: a token or a position lies outside the model's tables; check that the "
+                "tokenizer is the model's own, and that the text fits its context"
+            )
+        tensors = iter(results)
         result = rebuild_result(self.result, call.cache, tensors)
         if self.change:
             caches.apply(self.change, call.cache, call.tokens, tensors)
@@ -45,8 +54,10 @@ class Graph:
 
 def _allow(guards: str, call: Call) -> bool:
     """As in `torch.export`, what holds for two sequences holds for one. Only layouts differ."""
-    two = [max(one, 2) if at in call.batches else one for at, one in enumerate(call.sizes)]
-    return compat.satisfies(call.sizes, guards) or compat.satisfies(two, guards)
+    if compat.satisfies(call.sizes, guards):
+        return True
+    two = [2 if at in call.batches else one for at, one in enumerate(call.sizes)]
+    return all(call.sizes[at] == 1 for at in call.batches) and compat.satisfies(two, guards)
 
 
 def compile_step(state: State, call: Call, options: Mapping[str, Any]) -> Graph:
@@ -115,7 +126,10 @@ class _Step:
         cache = next((one for one in arguments.values() if isinstance(one, Cache)), None)
         lengths = None if cache is None else caches.lengths_of(cache)
         tensors: list[Tensor] = []
-        self.result = describe_result(type(model).forward(model, **arguments), cache, tensors)
+        lookups = Lookups(inputs[:count])
+        with running_ops(lookups.run):
+            result = type(model).forward(model, **arguments)
+        self.result = describe_result(result, cache, tensors)
         if State(model).digest != before:
             raise UntraceableError(
                 "it changes its own attributes, which a graph would do only once"
@@ -124,7 +138,10 @@ class _Step:
             ids = tokens_of(arguments)
             tokens = 0 if ids is None else ids.shape[1]
             self.change = caches.change_of(cache, lengths, tokens, tensors)
-        return tuple(tensors)
+        flags = [one.to(tensors[0].device) for one in lookups.were_valid]
+        return *tensors, functools.reduce(
+            torch.logical_and, flags, tensors[0].new_ones((), dtype=torch.bool)
+        )
 
 
 class _FlatRows(TorchFunctionMode):
@@ -154,7 +171,7 @@ def _completed(options: Mapping[str, Any], state: State, call: Call) -> dict[str
         "cpp_wrapper": all(one.is_cpu for one in state.parts),
         # The inputs are made here, so they need no second check.
         "size_asserts": False,
-        # Or each head of each layer computes the rotary sines anew. Layers then share kernels, too.
+        # Each layer's residual is then written, so that all layers share their kernels.
         "realize_reads_threshold": 1,
         # Inductor would judge by the example's sizes. One token is too little work to share out.
         "cpp.min_chunk_size": 1 << 20 if call.tokens == 1 else 16,

@@ -15,6 +15,9 @@ from fxcast.saving.loading import load
 def open_model(name: str | os.PathLike[str]) -> Any:
     """A folder of codes is read without its weights ever being wide."""
     place = str(folder := Path(name).expanduser())
+    is_a_path = not isinstance(name, str) or name.startswith((".", "~")) or folder.is_absolute()
+    if is_a_path and not folder.is_dir():
+        raise FileNotFoundError(f"fxcast: {name} is no folder; give a model's folder or its name")
     if find_adapter_config_file(place) and not (folder / "config.json").exists():
         import peft
 
@@ -33,8 +36,12 @@ def open_model(name: str | os.PathLike[str]) -> Any:
 
 
 def _class_for(config: Any) -> Any:
-    if not config.is_encoder_decoder:
-        return transformers.AutoModelForCausalLM
-    if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
-        return transformers.AutoModelForSpeechSeq2Seq
-    return transformers.AutoModelForSeq2SeqLM
+    mappings = {
+        "AutoModelForSpeechSeq2Seq": transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
+        "AutoModelForImageTextToText": transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    }
+    for name, mapping in mappings.items():
+        if type(config) in mapping:
+            return getattr(transformers, name)
+    is_two = config.is_encoder_decoder
+    return transformers.AutoModelForSeq2SeqLM if is_two else transformers.AutoModelForCausalLM

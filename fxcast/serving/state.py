@@ -7,6 +7,8 @@ import copy
 import enum
 import functools
 import hashlib
+import inspect
+import numbers
 import os
 import sys
 import types
@@ -14,6 +16,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,7 +26,19 @@ from fxcast.serving import compat
 
 _PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
 _FUNCTIONS = types.FunctionType, types.BuiltinFunctionType
-_LIBRARIES = ("torch", "transformers", "peft", "builtins")
+_LIBRARIES = (
+    "torch",
+    "transformers",
+    "peft",
+    "kernels",
+    "huggingface_hub",
+    "builtins",
+    "abc",
+    "typing",
+)
+
+# The first collects what a call asks to have returned, and the second serves checkpointing.
+_HARMLESS_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 
 # What transformers and PEFT note on a model, and no forward pass reads.
 _NOTES = frozenset(
@@ -54,7 +69,9 @@ class State:
         self._seen: dict[int, int] = {}
         self._kinds: dict[type, None] = {}
         self._tensors: list[Tensor] = []
+        self._notes: dict[int, Any] = {}
         self._visit(module)
+        self._visit_own_classes()
         self._facts += map(_code_of, self._kinds)
         self._facts += map(_functions_in, dict.fromkeys(one.__module__ for one in self._kinds))
         self.digest = hashlib.sha256(repr(self._facts).encode()).hexdigest()
@@ -65,7 +82,7 @@ class State:
         """A copy of the module that has other `parts`. Threads may go on using the original."""
         given = iter(parts)
         memo: dict[int, Any] = {id(one): _rebuilt(one, given) for one in self._tensors}
-        return copy.deepcopy(self._root, memo)
+        return copy.deepcopy(self._root, self._notes | memo)
 
     def _visit(self, one: Any) -> None:
         kind, facts = type(one), self._facts
@@ -77,17 +94,34 @@ class State:
             self._visit_items(enumerate(one))
         elif kind in (set, frozenset):
             facts.append(sorted(map(repr, one)))
+        elif isinstance(one, property | staticmethod | classmethod):
+            self._visit(one.fget if isinstance(one, property) else one.__func__)
         elif isinstance(one, type | types.ModuleType):
             facts.append(one.__name__)
         elif id(one) in self._seen:
             facts.append(self._seen[id(one)])
         elif isinstance(one, (*_FUNCTIONS, types.MethodType)):
-            facts.append(_place_of(getattr(one, "__func__", one)))
+            self._visit_function(getattr(one, "__func__", one))
         elif isinstance(one, functools.partial):
             self._visit((one.func, one.args, one.keywords))
         else:
             self._seen[id(one)] = len(self._seen)
             self._visit_object(one)
+
+    def _visit_function(self, function: Any) -> None:
+        """The user's own may read values that change from request to request."""
+        self._facts.append(_place_of(function))
+        if isinstance(function, types.FunctionType) and _is_users(function):
+            self._seen[id(function)] = len(self._seen)
+            known = inspect.getclosurevars(function)
+            plain = {name: one for name, one in known.globals.items() if type(one) in _PLAIN}
+            self._visit((known.nonlocals, plain, function.__defaults__, function.__kwdefaults__))
+
+    def _visit_own_classes(self) -> None:
+        bases = dict.fromkeys(base for kind in self._kinds for base in kind.__mro__)
+        for base in filter(_is_users, bases):
+            named = vars(base).items()
+            self._visit_items(pair for pair in named if not pair[0].startswith(("__", "_abc")))
 
     def _visit_items(self, items: Iterable[tuple[Any, Any]]) -> None:
         for name, one in items:
@@ -105,14 +139,16 @@ class State:
         self._kinds[type(one)] = None
         if isinstance(one, nn.Module):
             self._check_calls(one)
-        fields = getattr(one, "__dict__", {}).items()
-        self._visit_items(
-            (name, field)
-            for name, field in fields
-            if not (
-                name in compat.MODULE_FIELDS or name in _NOTES or isinstance(field, Transparent)
-            )
-        )
+        if isinstance(one, np.ndarray | np.generic):
+            self._facts.append((one.dtype, one.shape, hashlib.sha256(one.tobytes()).digest()))
+        elif not hasattr(one, "__dict__") or isinstance(one, numbers.Number | str):
+            self._facts.append(repr(one))
+        for name, field in getattr(one, "__dict__", {}).items():
+            if name in _NOTES:
+                self._notes[id(field)] = field
+            elif not (name in compat.MODULE_FIELDS or isinstance(field, Transparent)):
+                self._facts.append(name)
+                self._visit(field)
 
     def _check_calls(self, module: nn.Module) -> None:
         """A graph would run Python code once, and never again."""
@@ -120,10 +156,14 @@ class State:
         forward = forward.inner if isinstance(forward, Transparent) else forward
         if forward and getattr(forward, "__func__", None) is not type(module).forward:
             raise UntraceableError(f"the `forward` of a {type(module).__name__} was replaced")
-        # transformers' own hooks only collect what a call asks to have returned.
-        hooks = [] if module is self._root else compat.hooks_of(module)
-        if any(getattr(one, "__name__", "") != "output_capturing_hook" for one in hooks):
-            raise UntraceableError(f"a {type(module).__name__} has a forward hook")
+        for hook in [] if module is self._root else compat.hooks_of(module):
+            name = getattr(getattr(hook, "func", hook), "__name__", type(hook).__name__)
+            if name not in _HARMLESS_HOOKS:
+                raise UntraceableError(f"a module has the forward hook `{name}`")
+
+
+def _is_users(code: Any) -> bool:
+    return str(code.__module__).partition(".")[0] not in _LIBRARIES
 
 
 def _parts(tensor: Tensor) -> list[Tensor]:
@@ -160,8 +200,7 @@ def _place_of(function: Any) -> object:
     """Code that no file holds, such as a notebook's, is known only to this process."""
     if (code := getattr(function, "__code__", None)) is None:
         return function.__qualname__
-    is_known = str(function.__module__).partition(".")[0] in _LIBRARIES
-    stamp = _stamp_of(code.co_filename) or is_known or (_THIS_PROCESS, hash(code))
+    stamp = _stamp_of(code.co_filename) or not _is_users(function) or (_THIS_PROCESS, hash(code))
     return code.co_filename, code.co_firstlineno, stamp
 
 

@@ -66,9 +66,10 @@ def _next_group(calls: Calls, may_compute: bool) -> tuple[Calls, Rowwise | None]
     for other in [one for one in calls if is_only_quantized(one, calls[one])]:
         alone = rowwise(other)
         is_free = alone and (alone.wholes <= found.wholes or found.wholes <= alone.wholes)
-        if is_free and (both := rowwise(*group, other)):
-            if not any(depends_on(node, group[root]) for node, *_ in both.inputs):
-                group[other], found = calls.pop(other), both
+        both = rowwise(*group, other) if is_free else None
+        each = [call for one in group.values() for call in one]
+        if both and not any(depends_on(node, each) for node, *_ in both.inputs):
+            group[other], found = calls.pop(other), both
     return group, found
 
 

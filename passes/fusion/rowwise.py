@@ -100,7 +100,7 @@ def is_stored(node: fx.Node) -> bool:
     """Whether it is written to memory in any case, or as a residual sum had best be."""
     is_sum = node.target is aten.add.Tensor and len(list(nodes.readers(node))) > 1
     is_sum = is_sum and sum(_is_like(one, node) for one in node.all_input_nodes) == 2
-    return is_sum or nodes.is_boundary(nodes.base_of(node)) or nodes.escapes(node)
+    return is_sum or nodes.is_opaque(nodes.base_of(node)) or nodes.escapes(node)
 
 
 def depends_on(node: fx.Node, sources: Collection[fx.Node]) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 
 from fxcast.codegen.cpu.attention import DTYPES
 from fxcast.codegen.products.hardware import Has
@@ -48,6 +48,9 @@ def _objection(node: fx.Node, context: Context) -> str | None:
         return "strict numerics keep torch's own roundings"
     if query.dtype not in DTYPES or not isinstance(query.shape[-1], int):
         return "it is in fp64, or the size of its heads is dynamic"
+    key, values = (value(compat.argument(node, one)).shape for one in ("key", "value"))
+    if not guard_or_false(sym_eq((*key, key[0], key[3]), (*values, *query.shape[::3]))):
+        return "its operands' sizes do not match"
     if Has.VECTORS not in has:
         return "this CPU has no AVX2"
     is_decoding = statically_known_true(query.shape[2] == 1)

@@ -103,7 +103,9 @@ def scales_of(operand: Operand) -> Tensor:
 def across(absorbed: Operand, rows: int) -> Operand:
     """The same codes, summed along their columns. The other operand has taken on their scales."""
     codes = absorbed.codes.mT
-    return Operand(codes, absorbed.scales.new_ones((*codes.shape[:-1], 1)), absorbed.scheme, rows)
+    ones = absorbed.scales.new_ones((*codes.shape[:-1], 1))
+    # Or a GPU would launch a kernel to write them for each product.
+    return Operand(codes, ops.STORED(ones) if ones.is_cuda else ones, absorbed.scheme, rows)
 
 
 def product(a: Operand, b: Operand, kernel: Kernel, call: Call) -> Tensor:

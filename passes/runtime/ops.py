@@ -108,6 +108,10 @@ ROUND = _define_rounding("round_to")
 CACHED_CAST = _define_rounding("cached_cast")
 """The same, for a cast that eager autocast would keep in its weight cache."""
 
+STORED = define("stored(Tensor x) -> Tensor", torch.clone, torch.empty_like)
+"""A value that Inductor writes once, and does not compute again for each reader."""
+compat.register_lowering(STORED, compat.realized)
+
 RUN = define(
     "run(str kernel, Tensor[] inputs, MemoryFormat? layout=None) -> Tensor[]", _run, _empty_outputs
 )

@@ -5,6 +5,7 @@ import io
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -90,6 +91,42 @@ def test_a_changed_setting_function_or_autocast_is_seen(graphs, monkeypatch):
     assert len(graphs) == 4
 
 
+class Scaling(nn.Module):
+    factor = 1.0
+
+    def forward(self, x):
+        return self.inner(x) * self.factor
+
+
+def test_a_changed_numpy_scalar_class_attribute_or_closure_is_seen(graphs, monkeypatch):
+    model, arguments = serve(tiny(), None), request(new=1)
+    model.model.norm = norm = Scaling()
+    for by in 1, 2:
+        norm.inner = (lambda by: lambda x: x * by)(by)
+        assert_generates_as_in_eager(model, arguments)
+    monkeypatch.setattr(Scaling, "factor", 3.0)
+    assert_generates_as_in_eager(model, arguments)
+    for norm.factor in np.linspace(4, 5, 2):
+        assert_generates_as_in_eager(model, arguments)
+    assert len(graphs) == 5
+
+
+def test_positions_that_all_sequences_share_get_a_graph_of_their_own(graphs):
+    model = serve(tiny(), None)
+    for more in {}, {"position_ids": torch.arange(7)[None]}:
+        assert_generates_as_in_eager(model, request(new=1, **more))
+    assert len(graphs) == 2
+
+
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig, None])
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+@pytest.mark.quick(kind=[peft.PromptTuningConfig])
+def test_virtual_tokens_and_guidance_are_compiled(graphs, kind):
+    config = kind and kind(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = serve(peft.get_peft_model(tiny(), config) if kind else tiny(), None)
+    assert_generates_as_in_eager(model, request(1, guidance_scale=None if kind else 2.0))
+
+
 def test_threads_share_the_graphs(graphs):
     model, requests = serve(tiny(), None), [request(size, 3 + size) for size in (1, 2, 3, 4)]
     with ThreadPoolExecutor(4) as pool:
@@ -149,7 +186,7 @@ def test_bad_input_raises_and_is_not_held_against_the_model(graphs):
     with pytest.raises((RuntimeError, IndexError)):
         model.generate(**good | {"position_ids": torch.zeros(3, 7, dtype=torch.long)})
     for bad in (500, -1):
-        with pytest.raises((RuntimeError, IndexError)):
+        with pytest.raises(IndexError, match="outside the model's tables"):
             model.generate(**good | {"input_ids": torch.full((2, 7), bad)})
     assert_generates_as_in_eager(model, good, 1e-3)
 

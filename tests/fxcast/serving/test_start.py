@@ -79,3 +79,14 @@ def test_an_adapters_folder_brings_its_base(tmp_path):
     (tuned := peft.get_peft_model(base, config)).save_pretrained(tmp_path / "adapter")
     ids = request()["input_ids"]
     assert_same(serve(tmp_path / "adapter", "int8")(ids).logits, tuned(ids).logits, 0.05)
+
+
+def test_a_head_that_was_saved_apart_from_its_table_is_not_tied_to_it(tmp_path):
+    model = tiny("t5").eval()
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    fxcast.shrink(model, "int8")
+    fxcast.save(model, tmp_path)
+    ids = request()["input_ids"]
+    assert_same(*(one(ids, decoder_input_ids=ids).logits for one in (serve(tmp_path), model)))
+    with pytest.raises(FileNotFoundError, match="is no folder"):
+        serve("./nothing")
