@@ -67,13 +67,18 @@ def with_torchao(model: nn.Module, codes: str, scaling: str, trains: bool = True
     return model
 
 
-def stepper(model: nn.Module, x: Tensor, trains: bool, **how: object) -> Callable[[], Tensor]:
+def stepper(
+    model: nn.Module, x: Tensor, trains: bool, autocasts: bool = True, **how: object
+) -> Callable[[], Tensor]:
     """One step under bf16 autocast. `how` are the arguments of `torch.compile`."""
     compiled = torch.compile(model, dynamic=False, **how)
     x, seed = x.detach().requires_grad_(trains), torch.randn_like(x)
 
     def step() -> Tensor:
-        with torch.set_grad_enabled(trains), torch.autocast(x.device.type, torch.bfloat16):
+        with (
+            torch.set_grad_enabled(trains),
+            torch.autocast(x.device.type, torch.bfloat16, autocasts),
+        ):
             y = compiled(x)
         if trains:
             model.zero_grad()

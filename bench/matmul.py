@@ -15,9 +15,11 @@ import fxcast
 from bench.architectures import ARCHITECTURES, Size
 from bench.contenders import CONTENDERS
 from bench.layers import LlamaBlock, stepper, with_torchao
+from bench.quality import SMOL, prose_windows
 from bench.settings import describe_machine, keep_freed_memory
 from bench.timing import measure
 from bench.zoo import TASKS, workload_of
+from fxcast.passes.context import emulated_dtypes
 
 # The width, the hidden width, the sequences and their length.
 _SIZES = {"cpu": (1024, 3584, 4, 256), "cuda": (4096, 14336, 4, 4096)}
@@ -27,10 +29,28 @@ _RECIPES = {
 }
 
 
+class _SmolLM2(nn.Module):
+    """The whole model, with its head and its loss."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+        self.ids = prose_windows(SMOL)[:8].view(1, -1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.model(self.ids, labels=self.ids, use_cache=False).loss
+
+
 def _contenders(
-    model: nn.Module, x: Tensor, trains: bool, peers: bool
+    model: nn.Module, x: Tensor, trains: bool, peers: bool, without: list[str]
 ) -> Iterator[tuple[str, Callable]]:
-    yield "Inductor, bf16", stepper(model, x, trains)
+    """The first is stock Inductor in the dtype that it is fastest in."""
+    has_bf16 = x.is_cuda or torch.bfloat16 not in emulated_dtypes()
+    yield f"Inductor, {'bf16' if has_bf16 else 'fp32'}", stepper(model, x, trains, has_bf16)
+    yield "fxcast, no option", stepper(model, x, trains, backend="fxcast")
+    if without:
+        options = {"matmul": _RECIPES[x.device.type][0][0], "disable": without}
+        yield "fxcast, without those", stepper(model, x, trains, backend="fxcast", options=options)
     for codes, scaling in _RECIPES[x.device.type]:
         options = {"matmul": codes, "scaling": scaling}
         yield (
@@ -62,6 +82,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=_SIZES, default="cpu")
     parser.add_argument("--no-torchao", action="store_true")
+    parser.add_argument("--smollm2", action="store_true", help="trains the whole of SmolLM2")
+    parser.add_argument("--without", nargs="+", default=[], metavar="PASS", help="adds a contender")
     parser.add_argument("--zoo", action="store_true")
     arguments = parser.parse_args()
     keep_freed_memory()
@@ -73,11 +95,14 @@ def main() -> None:
     width, hidden, *tokens = _SIZES[arguments.device]
     with torch.device(arguments.device):
         model, x = LlamaBlock(width, hidden), torch.randn(*tokens, width)
+    if arguments.smollm2:
+        model, x = _SmolLM2(), torch.zeros(())
     with torch.no_grad():
         exact = model(x) - x
-    for task in ("training", "inference"):
+    for task in ("training",) if arguments.smollm2 else ("training", "inference"):
         steps, errors = {}, {}
-        for name, step in _contenders(model, x, task == "training", not arguments.no_torchao):
+        how = task == "training", not arguments.no_torchao, arguments.without
+        for name, step in _contenders(model, x, *how):
             try:
                 errors[name] = ((step().detach() - x - exact).norm() / exact.norm()).item()
                 steps[name] = step
@@ -85,9 +110,9 @@ def main() -> None:
                 if "fxcast" in name:
                     raise
                 print(f"{task}, {name} fails: {str(error).strip().splitlines()[0]}")
-        timings = measure(steps, rounds=101, budget=20)
+        timings = measure(steps, rounds=101, budget=10)
         for name, timing in timings.items():
-            gain = timings["Inductor, bf16"].median / timing.median
+            gain = next(iter(timings.values())).median / timing.median
             print(f"{task:10}{name:22}{timing!s:>16}{gain:7.2f}x   error {errors[name]:.1e}")
 
 

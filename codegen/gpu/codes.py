@@ -1,4 +1,4 @@
-"""Computes matrices and quantizes them to e4m3 on a GPU, in both layouts, with the reference's bits.
+"""Computes matrices on a GPU, and gives the reference's e4m3 codes for both of their layouts.
 
 A program holds one square tile. Blocks lie within a tile, so one read gives all their codes and
 scales. A whole row or column does not, so a first launch then finds the amaxes.
@@ -91,7 +91,8 @@ def quantize(x, r, k, depth, factors, amaxes, codes, scales, padded_rows, padded
     blocks = tl.reshape(x, (SIDE, SIDE // SPAN, SPAN))
     # The bits of magnitudes sort as they do, with NaN on top.
     if FINDS:
-        tl.atomic_max(amaxes + r, tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1), r < padded_rows, "relaxed")
+        found = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+        tl.atomic_max(amaxes + r, found, r < padded_rows, "relaxed")
     else:
         if WIDTH:
             bits = tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2)
@@ -113,11 +114,13 @@ def quantize(x, r, k, depth, factors, amaxes, codes, scales, padded_rows, padded
         has_scale = (r[:, None] < padded_rows) & (r[:, None] % HEIGHT == 0) & (first < count)
         # cuBLAS reads the scales of 1 x 128 blocks column by column.
         down, across = (1, padded_rows) if HEIGHT == 1 and not E8M0 else (count, 1)
-        tl.store(scales + r[:, None] // HEIGHT * down + first * across, scale.to(scales.dtype.element_ty), has_scale)
+        stored = scale.to(scales.dtype.element_ty)
+        tl.store(scales + r[:, None] // HEIGHT * down + first * across, stored, has_scale)
         y = tl.reshape(blocks * factor[:, :, None], x.shape)
         code = encode_e4m3(tl.where(y > 448, 448.0, tl.where(y < -448, -448.0, y)))
         has_code = (r[:, None] < padded_rows) & (k[None, :] < padded_depth)
-        tl.store(codes + r[:, None] * padded_depth + k[None, :], code.to(tl.float8e4nv, bitcast=True), has_code)
+        targets = codes + r[:, None] * padded_depth + k[None, :]
+        tl.store(targets, code.to(tl.float8e4nv, bitcast=True), has_code)
 
 
 @triton.jit
@@ -176,7 +179,7 @@ def quantize(
 
     The first input has the shape of the matrices. Each is contiguous, and may be broadcast.
     """
-    shape, results = inputs[0].shape, []
+    shape, results = inputs[0].shape, list[Any]()
     named = {f"in{at}": one for at, one in enumerate(inputs)}
     extents = [tuple(not on.is_one(size) for size in one.shape) for one in inputs]
     first: Any = 0

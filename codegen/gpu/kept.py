@@ -142,9 +142,9 @@ def multiply(
     x = x if factors is None else (x * factors).to(x.dtype)
     typical = math.prod(x.shape[:-1]) // (1 if ends is None else len(ends))
     raw = codes.view(torch.uint8) if codes.is_floating_point() else codes
-    return launch(
-        EagerLauncher(x.device), x, raw, scales, bias, ends, codes.dtype, columns, typical
-    )  # type: ignore[no-any-return]
+    tensors = x, raw, scales, bias, ends
+    result: Tensor = launch(EagerLauncher(x.device), *tensors, codes.dtype, columns, typical)
+    return result
 
 
 def bind(like: Tensor, *_: object) -> Callable[..., Tensor]:

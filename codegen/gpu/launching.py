@@ -1,4 +1,4 @@
-"""What a GPU kernel's Python side needs, so that one function serves eager, tracing and Inductor."""
+"""Allocating and launching, so that one function of a kernel serves eager, fakes and Inductor."""
 
 import functools
 from collections.abc import Mapping, Sequence

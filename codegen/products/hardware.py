@@ -32,7 +32,7 @@ class Has(enum.Flag):
     SAFE_FP8_CAST = enum.auto()
     """Triton's own cast to fp8 can be trusted."""
     TRITON_INT8 = enum.auto()
-    """Triton has the instructions that cuBLAS uses for int8, so our own product can scale its sums."""
+    """Triton reaches cuBLAS's instructions for int8, so our own product can scale its sums."""
     SLOW_INT8 = enum.auto()
     """torch's int8 product is slower than a 16-bit one, at any size."""
 

@@ -63,7 +63,7 @@ class _Loader:
         self._widened: list[str] = []
 
     def groups(self) -> Iterator[list[str]]:
-        """The names of each tensor to load. Tied weights part if the folder holds different ones."""
+        """The names of each tensor to load. Tied weights part if the folder's differ."""
         for places in self._places.values():
             stored = [one for one in places if self._is_stored(unwrapped(one))]
             apart = [one for one in stored[1:] if not self._are_alike(stored[0], one)]
@@ -119,7 +119,7 @@ class _Loader:
         if isinstance(weight, Coded):
             return weight
         self._widened.append(name)
-        weight = weight.unflatten(0, (*layer.weight.shape[:-2], -1))
+        weight = weight.reshape(*layer.weight.shape[:-2], -1, weight.shape[1])
         return weight.mT.contiguous() if layer.is_transposed else weight
 
     def finish(self) -> None:

@@ -35,7 +35,7 @@ def _part(at: int) -> Any:
     return property(read, write)
 
 
-class Layer(DynamicLayer):
+class Layer(DynamicLayer):  # type: ignore[no-untyped-call]
     """To transformers it is a dynamic layer like any other."""
 
     keys, values = _part(0), _part(1)
@@ -45,7 +45,7 @@ class Layer(DynamicLayer):
         self.lengths: list[Any] = [0, 0]
         self.layout: object = None
         """What a graph must know of its rooms. None if they are another's, and must not change."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
@@ -71,7 +71,7 @@ class Layer(DynamicLayer):
             super().reorder_cache(beam_idx)  # type: ignore[arg-type]
 
 
-class _TracedLayer(Layer):
+class _TracedLayer(Layer):  # type: ignore[no-untyped-call]
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
         if not self.is_initialized:
             self.fill(key_states, value_states)
@@ -114,11 +114,11 @@ def describe(cache: Cache, tokens: int, tensors: list[Tensor], sizes: list[int])
 
 def _adopted(cache: Any) -> list[Layer]:
     if type(cache) is not DynamicCache or cache.offloading:
-        kind = "an offloading cache" if cache.offloading else f"a {type(cache).__name__}"
+        kind = "an offloading cache" if type(cache) is DynamicCache else f"a {type(cache).__name__}"
         raise UntraceableError(f"it was given {kind}; leave the choice of cache to `serve`")
     if any(type(one) is not Layer for one in cache.layers):
         cache.layers = list(map(_as_ours, cache.layers))
-    return cache.layers  # type: ignore[no-any-return]
+    return cache.layers  # type: ignore[return-value]
 
 
 def _as_ours(old: Any) -> Layer:
@@ -160,7 +160,7 @@ def rebuilt(described: Described, rooms: Any, sizes: Any) -> Cache:
     """The cache that a model is traced with."""
     parts = []
     for layouts in described.parts:
-        part = DynamicCache()
+        part: Any = DynamicCache()
         part.layers = [_TracedLayer() for _ in layouts]
         part.layer_class_to_replicate = _TracedLayer if described.grows_layers else None
         *_, length = [next(sizes) for _ in range(3)] if any(layouts) else [0]

@@ -46,7 +46,7 @@ class Tracer:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         with (
-            shape_config.patch(backed_size_oblivious=True),
+            shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
             aot_config.patch(bundled_autograd_cache=True),
             tracing(TracingContext(self._mode)),
             torch.inference_mode(False),
@@ -118,4 +118,4 @@ def caches_are_on() -> bool:
 
 
 def inductor_settings() -> Mapping[str, Any]:
-    return inductor_config.save_config_portable(ignore_private_configs=False)  # type: ignore[no-any-return]
+    return inductor_config.save_config_portable(ignore_private_configs=False)

@@ -164,7 +164,7 @@ class Forward(_Method):
         name, start = type(self._module).__name__, time.perf_counter()
         with Console(stderr=True).status(f"Compiling a step of {name}, once for this machine"):
             # In the trace, an encoder that this model calls is only a part of it.
-            graph = _within(None, compile_step, state, call, self._options)
+            graph: Graph = _within(None, compile_step, state, call, self._options)
         shelf.put(graph)
         seconds = time.perf_counter() - start
         _log.info("compiled a step of %s in %.0f s, for %s", name, seconds, graph.guards)

@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 from accelerate import init_empty_weights
 from huggingface_hub import snapshot_download
-from transformers.utils import find_adapter_config_file
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from fxcast.saving.loading import load
 
@@ -21,7 +21,7 @@ def open_model(name: str | os.PathLike[str]) -> Any:
     if find_adapter_config_file(place) and not (folder / "config.json").exists():
         import peft
 
-        base = open_model(peft.PeftConfig.from_pretrained(place).base_model_name_or_path)
+        base = open_model(str(peft.PeftConfig.from_pretrained(place).base_model_name_or_path))
         return peft.PeftModel.from_pretrained(base, place)
     config = transformers.AutoConfig.from_pretrained(place)
     kind = _class_for(config)

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from fxcast.passes.compat import is_plain
+from fxcast.passes.weights.coded import Coded
 from fxcast.passes.weights.shrunk import ShrunkWeight
 from fxcast.serving import compat
 
@@ -177,8 +178,8 @@ def _parts(tensor: Tensor) -> list[Tensor]:
 def _rebuilt(tensor: Tensor, parts: Any) -> Tensor:
     if not isinstance(tensor, ShrunkWeight):
         return next(parts)  # type: ignore[no-any-return]
-    coded = tensor.coded._make(one if one is None else next(parts) for one in tensor.coded)
-    return ShrunkWeight(coded, tensor.shown)
+    each: list[Any] = [one if one is None else next(parts) for one in tensor.coded]
+    return ShrunkWeight(Coded(*each), tensor.shown)
 
 
 def _code_of(kind: type) -> object:

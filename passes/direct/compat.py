@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch._inductor import ir, lowering
+from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
@@ -55,7 +56,7 @@ def _buffer(node: Any) -> Buffer:
 def add_call(inputs: Sequence[Any], preamble: str, write: Writer) -> Any:
     """Lowers the current node. Its result is laid out as its fake value is."""
     fake = V.graph.current_node.meta["val"]
-    sizes, strides = (ir.convert_shape_to_inductor(one) for one in (fake.shape, fake.stride()))
+    sizes, strides = (convert_shape_to_inductor(one) for one in (fake.shape, fake.stride()))
     layout = ir.FixedLayout(fake.device, fake.dtype, sizes, strides)
     given = [one for one in inputs if one is not None]
     call = _Call(layout, given, python_kernel_name="fxcast", cpp_kernel_name="fxcast")
@@ -121,7 +122,7 @@ class InductorsLauncher(Launcher):
     ) -> None:
         import triton
 
-        # torch's table of kernels is saved with each precompiled graph, and cannot hold generated ones.
+        # torch's table of kernels is saved with precompiled graphs, so it cannot hold ours.
         class Launch(ir.UserDefinedTritonKernel):
             def get_kernel_and_metadata(self) -> Any:
                 return kernel_in(source), [triton.Config({}, num_warps=warps)], [], []

@@ -3,7 +3,7 @@
     g = mul(grad, silu(gate))
     a, b = codes(g), codes(g, transposed)   ->      a, b = all_codes([grad, gate], "mul(...)")
 
-Matrices that are computed from the same inputs, as the gradients of gate and up are, share the read.
+Matrices that come from the same inputs, as the gradients of gate and up do, share the read.
 """
 
 import operator

@@ -128,8 +128,9 @@ def rowwise(*roots: fx.Node) -> Rowwise | None:
     outputs = []
     for root in roots:
         result = _step_value(found, root, known)
-        is_rounded = isinstance(result, Round) and result.dtype == dtype_of(root)
-        outputs.append(Output(result.value if is_rounded else result, dtype_of(root)))  # type: ignore[union-attr]
+        if isinstance(result, Round) and result.dtype == dtype_of(root):
+            result = result.value
+        outputs.append(Output(result, dtype_of(root)))
     found.kernel = Kernel(tuple(dtype_of(node) for node, *_ in found.inputs), tuple(outputs))
     return found
 

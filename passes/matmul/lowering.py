@@ -69,7 +69,7 @@ def _in_triton(
     on: Hardware,
     factors: Tensor | None,
 ) -> tuple[Tensor, Tensor] | None:
-    """Inductor is as good for one scale, and for a forward's row scales, which it finds in one read."""
+    """Inductor keeps one scale, and a forward's row scales, which it finds in a single launch."""
     if not stored.is_cuda or stored.dim() != 2:
         return None
     if not stored.is_contiguous() and stored.T.is_contiguous():

@@ -66,11 +66,10 @@ def shared_heads(graph: fx.Graph, context: Context) -> list[Decision]:
 def _share(
     node: fx.Node, backwards: list[fx.Node], sums: dict[fx.Node, Any], *heads: fx.Node
 ) -> None:
+    repeated = [operand(node, at) for at in (1, 2)]
     node.args = node.args[0], *heads, *node.args[3:]
     for old in backwards:
-        new = nodes.insert(
-            old, compat.CPU_ATTENTION_BACKWARD, *old.args[:2], *heads, *old.args[4:], **old.kwargs
-        )
+        new = nodes.repeat(old, old, dict(zip(repeated, heads, strict=True)))
         old.replace_all_uses_with(new)
         old.graph.erase_node(old)
     for item, total in sums.items():
@@ -84,7 +83,7 @@ def _share(
 
 def _repeat_of(heads: fx.Node) -> _Repeat | None:
     """The tensor of which `heads` has each head several times in a row."""
-    casts, node = [], heads
+    casts, node = list[fx.Node](), heads
     for _ in range(nodes.MOST_VIEWS):
         if not (nodes.is_cast(node) or node.target in _RESHAPES):
             break

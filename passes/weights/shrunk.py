@@ -85,7 +85,7 @@ class ShrunkWeight(Tensor):
     def dequantize(self) -> Tensor:
         """Its values, as an ordinary tensor."""
         values = self._rows(torch.arange(self.shown.rows, device=self.device))
-        values = values.unflatten(0, (*self.shown.stack, -1))
+        values = values.view(*self.shown.stack, -1, self.shown.depth)
         return (values.mT if self.shown.is_transposed else values).expand(self.shape)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -237,7 +237,7 @@ def _by_codes(op: Any, args: Any, kwargs: Any) -> Any:
 def _by_stack(op: Any, args: Any, kwargs: Any) -> Any:
     if op.name() not in _STACKED or any(one is not None for one in (*args[3:], *kwargs.values())):
         return NotImplemented
-    rows, weight, ends = (*args, None)[:3]
+    rows, weight, ends = args[0], args[1], args[2] if args[2:] else None
     if not (_can_multiply(rows, weight) and weight.shape[:-2] == weight.shown.stack != ()):
         return NotImplemented
     groups, rank = (rows, 3) if ends is None else (ends, 2)

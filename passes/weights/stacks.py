@@ -38,6 +38,6 @@ def keep_stack(editor: Editor, call: fx.Node, context: Context) -> bool:
     if not (scheme := choice.form.scheme) or scheme.hadamard or choice.form.is_centred:
         return False
     codes, scales, *factors = editor.request(call, choice.form, (tall, None), choice.why)
-    operands = editor.cast(call, rows, choice.form.dtype), codes, scales, *(factors or [None])
+    operands = editor.cast(call, rows, choice.form.dtype), codes, scales, next(iter(factors), None)
     editor.replace(call, editor.add(call, by_stack, *operands, ends=ends, columns=columns))
     return True

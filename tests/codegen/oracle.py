@@ -30,6 +30,7 @@ CHAINS = [
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _OPERATORS = {
     "add": torch.add,
+    "sub": torch.sub,
     "mul": torch.mul,
     "div": torch.div,
     "min": torch.minimum,

@@ -148,3 +148,31 @@ print(launch.unsupported(kernel, "cuda"))
     environment = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert output.splitlines() == ["portable inf", "triton is not installed"]
+
+
+@pytest.mark.parametrize("source", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("target", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+@pytest.mark.quick(instruction_set=OWN_SET)
+def test_each_value_is_cast_rightly_among_ordinary_ones(source, target, instruction_set):
+    x = torch.ones(1 << 16, 600, dtype=source)
+    x[:, 590] = oracle.hard_inputs(source)
+    CppKernel(cast_kernel(source, target), instruction_set).launch(
+        x, got := x.new_empty(x.shape, dtype=target)
+    )
+    oracle.assert_same_bits(got[:, 589:592].contiguous(), x[:, 589:592].to(target))
+
+
+def test_exp_is_near_eagers_over_its_whole_range(instruction_set):
+    x = torch.cat(
+        [
+            torch.linspace(-86, 88.7, 100_001),
+            torch.tensor([89, torch.inf, -torch.inf, -200, torch.nan]),
+        ]
+    )
+    kernel = CppKernel(parse("fp32 -> fp32(exp(in0)), fp32(sub(neg(in0), in0))"), instruction_set)
+    kernel.launch(x, got := torch.empty_like(x), twice := torch.empty_like(x))
+    rounds_twice = instruction_set == "portable"
+    torch.testing.assert_close(
+        got, x.exp(), rtol=1e-5 if rounds_twice else 3e-7, atol=0, equal_nan=True
+    )
+    oracle.assert_same_bits(twice, -x - x)

@@ -27,6 +27,7 @@ typedef int16_t SignedWords __attribute__((vector_size(kStep)));
 FXCAST_BINARY(Bytes, look_up, "vpshufb")
 FXCAST_BINARY(Bytes, subtract_to_zero, "vpsubusb")
 FXCAST_BINARY(Bytes, pack_signed, "vpacksswb")
+FXCAST_BINARY(Bytes, pack_unsigned, "vpackuswb")
 FXCAST_BINARY(Words, pack_integers, "vpackssdw")
 FXCAST_BINARY(Words, interleave_low_bytes, "vpunpcklbw")
 FXCAST_BINARY(Words, interleave_high_bytes, "vpunpckhbw")
@@ -115,6 +116,27 @@ FXCAST_INLINE Bytes narrow(Words first, Words second) {
   return swap_middle(pack_signed(round(a), round(b)) | (pack_signed(first, second) & 0x80) | nan);
 }
 
+// The same in 24 steps for 39, if each value becomes a normal number or 0. Otherwise it gives false.
+template <class From, class To>
+FXCAST_INLINE bool narrow_ordinary(Words first, Words second, Bytes& codes) {
+  constexpr int kDropped = From::kMantissa - To::kMantissa;
+  constexpr int16_t kRebias = (From::kBias - To::kBias) << From::kMantissa;
+  constexpr int16_t kNormal = kRebias + (1 << From::kMantissa), kLargest = kRebias + (To::kLargestCode << kDropped);
+  constexpr int16_t kVanishing = kRebias > To::kMantissa << From::kMantissa ? kRebias - (To::kMantissa << From::kMantissa) : 0;
+  const SignedWords a = SignedWords(first & 0x7fff), b = SignedWords(second & 0x7fff);
+  // This wraps around, so that the values just above those that vanish come lowest.
+  const auto wrapped = [](SignedWords x) FXCAST_LAMBDA { return SignedWords(Words(x) + uint16_t(0x7fff - kVanishing)); };
+  const SignedWords is_subnormal = int16_t(kNormal + 0x7fff - kVanishing) > least(wrapped(a), wrapped(b));
+  int unusual;
+  asm("vpmovmskb %1, %0" : "=r"(unusual) : "x"(is_subnormal | (most(a, b) > kLargest)));
+  const auto round = [](SignedWords x) FXCAST_LAMBDA {
+    constexpr int16_t kOffset = (1 << (kDropped - 1)) - 1 - kRebias;
+    return SignedWords(Words(x) + uint16_t(kOffset) + Words((x >> kDropped) & 1)) >> kDropped;
+  };
+  codes = swap_middle(pack_unsigned(round(a), round(b)) | (pack_signed(first, second) & 0x80));
+  return !unusual;
+}
+
 // The last e5m2 code that e4m3 rounds to zero. The sixteenth from it is the last subnormal there.
 constexpr int kLastToVanish = 20;
 
@@ -150,16 +172,28 @@ FXCAST_INLINE int64_t cast_directly([[maybe_unused]] const typename From::Elemen
     if constexpr (kFrom == 1) {
       table = tabulate<From, To>(kTo == 1 && From::kMantissa < To::kMantissa ? kLastToVanish : 0);
     }
+    // After an unusual value comes a run without tests, since a mispredicted one costs more than it saves.
+    for (int64_t run = 1; i + kStep <= end;) {
+      const int64_t start = i;
+      if constexpr (kFrom == 2 && From::kBias != To::kBias) {
+        for (Bytes codes; i + kStep <= end; i += kStep) {
+          prefetch_ahead<Bytes>(source + i);
+          if (!narrow_ordinary<From, To>(read<Words>(source + i), read<Words>(source + i + kStep / 2), codes)) break;
+          put(target + i, codes, streams);
+        }
+      }
+      run = i - start > 16 * kStep ? 1 : lesser<int64_t>(2 * run, 1024);
 #pragma GCC unroll 2
-    for (; i + kStep <= end; i += kStep) {
-      prefetch_ahead<Bytes>(source + i);
-      if constexpr (kFrom == 2) {
-        const Words first = read<Words>(source + i), second = read<Words>(source + i + kStep / 2);
-        put(target + i, direct::narrow<From, To>(first, second), streams);
-      } else if constexpr (kTo == 2) {
-        widen<From, To>(read<Bytes>(source + i), table, target + i, streams);
-      } else {
-        put(target + i, recode<From, To>(read<Bytes>(source + i), table), streams);
+      for (const int64_t stop = lesser(end, i + run * kStep); i + kStep <= stop; i += kStep) {
+        prefetch_ahead<Bytes>(source + i);
+        if constexpr (kFrom == 2) {
+          const Words first = read<Words>(source + i), second = read<Words>(source + i + kStep / 2);
+          put(target + i, direct::narrow<From, To>(first, second), streams);
+        } else if constexpr (kTo == 2) {
+          widen<From, To>(read<Bytes>(source + i), table, target + i, streams);
+        } else {
+          put(target + i, recode<From, To>(read<Bytes>(source + i), table), streams);
+        }
       }
     }
   }

@@ -102,7 +102,7 @@ def test_a_changed_numpy_scalar_class_attribute_or_closure_is_seen(graphs, monke
     model, arguments = serve(tiny(), None), request(new=1)
     model.model.norm = norm = Scaling()
     for by in 1, 2:
-        norm.inner = (lambda by: lambda x: x * by)(by)
+        norm.inner = (lambda factor: lambda x: x * factor)(by)
         assert_generates_as_in_eager(model, arguments)
     monkeypatch.setattr(Scaling, "factor", 3.0)
     assert_generates_as_in_eager(model, arguments)
