@@ -15,8 +15,10 @@ from accelerate import Accelerator
 from torch.nn.parallel import DistributedDataParallel
 
 import fxcast.distributed
+from fxcast.serving import graph
 from tests.fxcast.frameworks import task
 from tests.fxcast.frameworks.test_deepspeed import engine_for
+from tests.fxcast.serving.models import tiny
 from tests.ranks import run_ranks
 
 ROOT = Path(__file__).parent.parent
@@ -38,6 +40,8 @@ BLOCKS = blocks("python")
 def _run_the_parts(folder):
     os.chdir(folder)
     for name, block in blocks("py").items():
+        if "serve(" in block:
+            continue
         model = task.Network()
         given = {
             "torch": torch,
@@ -64,6 +68,18 @@ def _run_the_parts(folder):
 
 def test_the_parts_of_programs_run(tmp_path):
     assert run_ranks(2, _run_the_parts, tmp_path)[0] >= 5
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, block in blocks("py").items() if "serve(" in block]
+)
+def test_a_part_that_serves_runs(name, tmp_path, monkeypatch):
+    """A tiny model stands in the place of the hub's, and its graphs run op by op."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(graph, "compile_graph", lambda module, *_, **__: module)
+    tiny().save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    ids = torch.ones(1, 3, dtype=torch.long)
+    exec(blocks("py")[name], {"ids": ids, "tokenizer": lambda *_, **__: {"input_ids": ids}})
 
 
 @pytest.mark.parametrize("name", BLOCKS)

@@ -1,6 +1,8 @@
 """The training examples run as their first lines say."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,3 +32,11 @@ def test_an_example_trains_on_two_ranks(script, tmp_path, monkeypatch):
     loss, share = re.search(r"loss (\S+); sent (\d+)%", torchrun(tmp_path, start)).groups()
     assert float(loss) < 2.3  # chance, among ten classes
     assert int(share) == (52 if "deepspeed" in script.name else 26)  # its gradients are bf16
+
+
+@pytest.mark.long
+def test_the_chat_answers():
+    command = [sys.executable, EXAMPLES / "serve.py"]
+    assert "Paris" in subprocess.check_output(
+        command, input="What is the capital of France?", text=True
+    )

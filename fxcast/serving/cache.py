@@ -158,7 +158,7 @@ def room_shapes(described: Described, rooms: Any, sizes: Any) -> list[tuple[Any,
 
 def rebuilt(described: Described, rooms: Any, sizes: Any) -> Cache:
     """The cache that a model is traced with."""
-    parts = []
+    parts: list[Cache] = []
     for layouts in described.parts:
         part: Any = DynamicCache()
         part.layers = [_TracedLayer() for _ in layouts]

@@ -1,7 +1,7 @@
 """Reads the pointwise ops that give a matrix out of a graph, as a kernel for one of its rows.
 
 An input then is the whole matrix, a value for each row or column, or one value. The kernel rounds
-where Inductor's own would: at the casts that must round, and at its result.
+at each cast and at its result. Between those it stays in fp32, as Inductor's own would.
 """
 
 import math
@@ -20,7 +20,6 @@ from fxcast.passes.compat import aten
 from fxcast.passes.graph import nodes
 from fxcast.passes.graph.builder import Builder
 from fxcast.passes.graph.nodes import dtype_of, operand, value
-from fxcast.passes.runtime import ops
 
 RESHAPES = aten.view.default, aten.reshape.default, compat.UNSAFE_VIEW
 
@@ -160,9 +159,9 @@ def _step_value(found: Rowwise, step: fx.Node, known: dict[fx.Node, Value]) -> V
             return Load(found.inputs[key], ELEMENT if key[2] else 0)
         return known.get(key[0]) or _step_value(found, key[0], known)
 
-    if step.target is compat.CONVERT:
+    if nodes.widens(step):
         known[step] = of(step.args[0])
-    elif step.target in (ops.ROUND, ops.CACHED_CAST):
+    elif nodes.is_cast(step):
         known[step] = Round(of(step.args[0]), dtype_of(step))
     else:
         known[step] = _RULES[step.target](*map(of, step.args))

@@ -15,7 +15,7 @@ DEVICES = {
     "Hopper GPUs (H100)": hardware.H100,
     "Ada GPUs (L4)": hardware.ADA,
     "Ampere GPUs (A100)": hardware.AMPERE,
-    "CPUs with AMX or AVX-512 VNNI": hardware.VNNI_CPU,
+    "CPUs with AMX, VNNI or AVX2": hardware.AVX2_CPU,
 }
 COLUMNS = [("e4m3", "row"), ("e4m3", "block"), ("int8", "row"), ("mxfp8", "row")]
 
@@ -40,4 +40,4 @@ def test_no_row_is_hidden_by_an_earlier_one():
     for kernel in TABLE:
         device = hardware.Hardware("a device", kernel.needs)
         pairs = itertools.product(kernel.left, kernel.right)
-        assert any(kernel_for(device, *pair, kernel.takes, 9, 64) is kernel for pair in pairs)
+        assert any(kernel_for(device, *pair, kernel.takes, 99, 64) is kernel for pair in pairs)

@@ -32,7 +32,7 @@ def reasons(report):
 
 def fused_attentions(report):
     code = report.graphs[0].code["forward-inductor.py"]
-    return code.count("= torch.ops.aten._scaled_dot_product")
+    return len(re.findall(r"= torch.ops.(aten._scaled_dot_product|fxcast.attention)", code))
 
 
 def test_real_attention_fuses():

@@ -35,6 +35,12 @@ class Gpu:
     def has_instruction(self, pattern):
         return any(re.search(pattern, ptx) for *_, ptx in self.kernels)
 
+    def require_products(self, count):
+        """An A100's run in our own kernel, which is known only by its instruction."""
+        is_ours = torch.cuda.get_device_capability() == MODELS["A100"].capability
+        assert self.products.total() == (0 if is_ours else count)
+        assert self.has_instruction(r"mma.*s32\.s8\.s8") == bool(is_ours and count)
+
     def require_safe_stores(self):
         """Triton can corrupt 8-bit values in a kernel with `max.NaN` (triton#11111)."""
         for name, ir, ptx in self.kernels:

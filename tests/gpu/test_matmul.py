@@ -92,7 +92,7 @@ def test_a_layer_that_needs_no_padding_trains(gpu, matmul, scaling):
         got = trained(in_recipe(functools.partial(layer, F.linear), matmul, scaling), inputs)
         want = outputs_and_gradients(functools.partial(layer, reference), inputs)
         assert_same(got, want, TO_A_ROUNDING)
-    assert gpu.products.total() == 6
+    gpu.require_products(6)
 
 
 @on_gpus("stored", [("A100", torch.float8_e4m3fn)])
@@ -206,7 +206,7 @@ def test_a_plan_gives_each_module_its_format(gpu, format):
     got = outputs_and_gradients(compiled, [x], lambda: amp(FP16, device="cuda"), parameters)
     want = outputs_and_gradients(reference, [x], parameters=parameters)
     assert_same([got[0].to(BF16), *got[1:]], want, 4 * TO_A_ROUNDING)
-    assert gpu.products.total() == 3
+    gpu.require_products(3)
 
 
 @on_gpus("ptxas", [("H100", 12), ("H100", 13), ("L4", 13)])

@@ -53,7 +53,7 @@ def test_kept_weights_serve_any_number_of_rows(gpu, weights, matmul):
             assert_same(compiled(x), reference(x), TO_A_ROUNDING)
         with torch.no_grad():
             layer.weight[70].neg_()
-    assert gpu.products.total() == (2 if matmul else 0)
+    gpu.require_products(2 if matmul else 0)
     assert any(name == "kernel" for name, *_ in gpu.kernels) == (weights != "keep")
 
 

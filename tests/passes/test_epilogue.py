@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.eager import amp, leaves
 from tests.mutants import Mutant
-from tests.passes.test_prologue import SETTINGS, calls, with_and_without
+from tests.passes.test_prologue import SETTINGS, calls, kernels, with_and_without
 from tests.tracing import Traced
 
 
@@ -32,12 +32,10 @@ def test_a_residual_is_added_as_the_product_is_stored():
     with amp(), torch.no_grad():
         traced = Traced(residual, *inputs(), **SETTINGS)
     assert_expected_inline(
-        calls(traced.after("epilogue"), "product", "add("),
+        kernels(traced.after("epilogue")),
         """\
-%8: fp32[70] = add(%7, 7.888609052210118e-31)
-%15: fp32[] = add(%14, 1)
-%34: fp32[39, 801] = product_then(%27, %30, %28, %31, %32, bf16, 'fp32, bf16 -> fp32(add(in0, in1))', [%33, None])
-# fused: with what follows the product""",
+fp32 -> bf16(in0)
+fp32, bf16 -> fp32(add(in0, in1))""",
     )
 
 

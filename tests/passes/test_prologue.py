@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,10 @@ SETTINGS = {"matmul": "int8", "matmul_min_size": 0, "cpu": AMX_CPU}
 
 def calls(graph, *names):
     return "\n".join(line for line in graph.splitlines() if any(one in line for one in names))
+
+
+def kernels(graph):
+    return "\n".join(re.findall(r"'(.*->.*)'", graph))
 
 
 def with_and_without(function, inputs, name, dynamic=False, **settings):
@@ -55,9 +61,10 @@ def test_a_gate_is_computed_as_it_is_packed():
     with amp(), torch.no_grad():
         traced = Traced(gated, gate, up, nn.Parameter(torch.randn(33, 70)), **SETTINGS)
     assert_expected_inline(
-        calls(traced.after("prologue"), "pack_rows", "exp(", "sigmoid"),
-        """%25 = pack_rows('bf16, bf16 -> bf16(mul(div(in1, add(exp(neg(in1)), 1.0)), in0))', [%23, %24], %21, False, True, False, False)""",
+        kernels(traced.after("prologue")),
+        """bf16, bf16 -> bf16(mul(bf16(div(in1, add(exp(neg(in1)), 1.0))), in0))""",
     )
+    assert "= exp(" not in traced.after("prologue")
 
 
 @pytest.mark.parametrize(
