@@ -40,7 +40,7 @@ class Call:
         self.tensors: list[Tensor] = []
         self.sizes: list[int] = []
         self.batches: list[int] = []
-        """Which of its sizes are the first of a tensor."""
+        """Which of its sizes count sequences."""
         self.pasts: list[int] = []
         """Which are the length of a cache."""
         self.cache: Cache | None = None
@@ -50,7 +50,7 @@ class Call:
     def _described(self, one: Any) -> Any:
         if isinstance(one, Tensor) and one.numel():
             self.tensors.append(one.contiguous())
-            self.batches += [len(self.sizes)][: one.dim()]
+            self.batches += [len(self.sizes)] if one.dim() > 1 else []
             self.sizes += one.shape
             return _Tensor(one.dtype, one.device, one.dim())
         if isinstance(one, Cache) and self.cache is None:

@@ -1,7 +1,6 @@
 """Has `generate` run compiled graphs. Any other call of the model stays in eager."""
 
 import contextvars
-import inspect
 import logging
 import time
 import warnings
@@ -12,11 +11,11 @@ from typing import Any
 import torch
 from rich.console import Console
 from torch import Tensor, nn
-from transformers.cache_utils import Cache, DynamicCache
 
 from fxcast.passes.graph.autocast_state import ThreadState
 from fxcast.serving import compat
-from fxcast.serving.call import Call, tokens_of
+from fxcast.serving.arguments import Arguments
+from fxcast.serving.call import Call
 from fxcast.serving.graph import Graph, compile_step
 from fxcast.serving.shelf import Shelf
 from fxcast.serving.state import State, Transparent, UntraceableError
@@ -72,9 +71,7 @@ class Forward(_Method):
     def __init__(self, module: nn.Module, options: Mapping[str, Any], reads_text: bool) -> None:
         super().__init__(module.forward)
         self._module, self._options = module, options
-        names = inspect.signature(self).parameters
-        self._takes_mask = reads_text and "attention_mask" in names
-        self._cache_name = next((one for one in ("cache", "past_key_values") if one in names), "")
+        self._arguments = Arguments(module, reads_text)
         self._graphs: dict[object, list[Graph]] = defaultdict(list)
         self._declined: dict[object, str] = {}
 
@@ -87,14 +84,9 @@ class Forward(_Method):
         key = None
         try:
             state = self._state(request)
-            named = inspect.signature(self).bind_partial(*args).arguments if args else {}
-            call = Call(self._normalised({**named, **kwargs}))
-            key = (
-                state.digest,
-                call.signature,
-                ThreadState.current().precision,
-                torch.get_num_threads(),
-            )
+            call = Call(self._arguments.of(args, kwargs))
+            precision = ThreadState.current().precision
+            key = state.digest, call.signature, precision, torch.get_num_threads()
             graph = self._find(key, call) or self._add(key, state, call)
         except UntraceableError as error:
             why = str(error)
@@ -118,31 +110,6 @@ class Forward(_Method):
         if isinstance(state := request.states[self], str):
             raise UntraceableError(state)
         return state
-
-    def _normalised(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Calls share their graphs with padding or without, and however many logits they keep."""
-        mask, tokens = arguments.get("attention_mask"), tokens_of(arguments)
-        if type(kept := arguments.get("logits_to_keep")) is int and kept > 1 and tokens is not None:
-            arguments["logits_to_keep"] = torch.arange(tokens.shape[1], device=tokens.device)[
-                -kept:
-            ]
-        cache = next((one for one in arguments.values() if isinstance(one, Cache)), None)
-        config: Any = self._module.config
-        if (
-            cache is None
-            and arguments.get("use_cache")
-            and self._cache_name
-            and not config.is_encoder_decoder
-        ):
-            arguments[self._cache_name] = DynamicCache(config=config)
-        if mask is None and self._takes_mask and tokens is not None:
-            shape = len(tokens), tokens.shape[1] + (0 if cache is None else cache.get_seq_length())
-            encoded = arguments.get("encoder_outputs")
-            shape = shape if encoded is None else encoded[0].shape[:2]
-            arguments["attention_mask"] = torch.ones(shape, dtype=torch.long, device=tokens.device)
-        elif isinstance(mask, Tensor) and mask.dim() == 2:
-            arguments["attention_mask"] = mask.long()
-        return {name: arguments[name] for name in sorted(arguments) if arguments[name] is not None}
 
     def _find(self, key: object, call: Call) -> Graph | None:
         return next((one for one in self._graphs.get(key, ()) if one.fits(call)), None)

@@ -1,12 +1,10 @@
 """One compiled step of a model, for all the sizes that its guards allow."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
@@ -138,10 +136,7 @@ class _Step:
             ids = tokens_of(arguments)
             tokens = 0 if ids is None else ids.shape[1]
             self.change = caches.change_of(cache, lengths, tokens, tensors)
-        flags = [one.to(tensors[0].device) for one in lookups.were_valid]
-        return *tensors, functools.reduce(
-            torch.logical_and, flags, tensors[0].new_ones((), dtype=torch.bool)
-        )
+        return *tensors, lookups.all_were_valid(tensors[0].device)
 
 
 class _FlatRows(TorchFunctionMode):
@@ -169,6 +164,9 @@ def _drop_unread(module: fx.GraphModule, count: int) -> list[int]:
 def _completed(options: Mapping[str, Any], state: State, call: Call) -> dict[str, Any]:
     return {
         "cpp_wrapper": all(one.is_cpu for one in state.parts),
+        # The wrapper only calls kernels, and optimizing it would take minutes.
+        "cpp_wrapper_build_separate": True,
+        "aot_inductor.compile_wrapper_opt_level": "O0",
         # The inputs are made here, so they need no second check.
         "size_asserts": False,
         # Each layer's residual is then written, so that all layers share their kernels.

@@ -3,6 +3,7 @@
 Inductor would wrap a negative token, and end the process for one beyond the table.
 """
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -16,7 +17,7 @@ class Lookups:
     def __init__(self, tables: Collection[Tensor]) -> None:
         """Only those of `tables` are checked when they are indexed, and not each mask."""
         self._tables = set(map(id, tables))
-        self.were_valid: list[Tensor] = []
+        self._were_valid: list[Tensor] = []
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op is aten.embedding.default:
@@ -28,9 +29,13 @@ class Lookups:
             args = args[0], [self._within(one, -size, size) for one, size in pairs]
         return op(*args, **kwargs)
 
+    def all_were_valid(self, device: torch.device) -> Tensor:
+        none = torch.ones((), dtype=torch.bool, device=device)
+        return functools.reduce(torch.logical_and, self._were_valid, none)
+
     def _within(self, indices: Tensor | None, least: Any, size: Any) -> Tensor | None:
         if indices is None or indices.dtype == torch.bool:
             return indices
         clamped = indices.clamp(least, size - 1)
-        self.were_valid.append((clamped == indices).all())
+        self._were_valid.append((clamped == indices).all())
         return clamped

@@ -15,10 +15,9 @@ from torch import fx
 from fxcast.codegen.gpu.codes import Codes
 from fxcast.codegen.gpu.ops import ALL_CODES, CODES
 from fxcast.codegen.ir import cast_kernel
-from fxcast.passes import compat
 from fxcast.passes.context import Context
 from fxcast.passes.decision import Decision, decide
-from fxcast.passes.fusion.rowwise import Rowwise, before_reshapes, depends_on, rowwise
+from fxcast.passes.fusion.rowwise import Rowwise, before_reshapes, hoist, rowwise
 from fxcast.passes.graph import nodes
 from fxcast.passes.graph.builder import Builder
 from fxcast.passes.graph.nodes import dtype_of, operand
@@ -37,12 +36,12 @@ def layouts(graph: fx.Graph, context: Context) -> list[Decision]:
         while calls:
             group, found = _next_group(calls, not context.options.is_strict)
             each = [call for one in group.values() for call in one]
-            factors = [call.args[1] for call in each if isinstance(call.args[1], fx.Node)]
-            if (found or each[1:]) and not any(depends_on(one, each) for one in factors):
+            needed = [call.args[1] for call in each]
+            needed += [node for node, *_ in found.inputs] if found else []
+            if (found or each[1:]) and hoist(needed, first := min(each)):
                 why = f"{len(each)} operands from one kernel"
-                decisions.append(decide(each[0], Verdict.FUSED, "fused", why))
-                _fuse(group, found)
-                compat.sort_topologically(graph)
+                decisions.append(decide(first, Verdict.FUSED, "fused", why))
+                _fuse(group, found, first)
     if decisions:
         graph.eliminate_dead_code()
     return decisions
@@ -66,22 +65,19 @@ def _next_group(calls: Calls, may_compute: bool) -> tuple[Calls, Rowwise | None]
     for other in [one for one in calls if is_only_quantized(one, calls[one])]:
         alone = rowwise(other)
         is_free = alone and (alone.wholes <= found.wholes or found.wholes <= alone.wholes)
-        both = rowwise(*group, other) if is_free else None
-        each = [call for one in group.values() for call in one]
-        if both and not any(depends_on(node, each) for node, *_ in both.inputs):
+        if both := rowwise(*group, other) if is_free else None:
             group[other], found = calls.pop(other), both
     return group, found
 
 
-def _fuse(group: Calls, found: Rowwise | None) -> None:
+def _fuse(group: Calls, found: Rowwise | None, first: fx.Node) -> None:
     numbered = [(at, call) for at, calls in enumerate(group.values()) for call in calls]
-    last = max(call for _, call in numbered)
-    build, matrix = Builder(last), operand(last)
+    build, matrix = Builder(first), operand(first)
     inputs = found.operands(build, matrix) if found else [matrix]
     kernel = found.kernel if found else cast_kernel(dtype_of(matrix), dtype_of(matrix))
     fields = [one for at, call in numbered for one in _codes_of(call)._replace(matrix=at)]
     factors = [call.args[1] for _, call in numbered]
-    fused = build(ALL_CODES, inputs, str(kernel), factors, fields, last.args[3])
+    fused = build(ALL_CODES, inputs, str(kernel), factors, fields, first.args[3])
     items = [build(operator.getitem, fused, at) for at in range(2 * len(numbered))]
     for at, (_, call) in enumerate(numbered):
         for item in list(call.users):

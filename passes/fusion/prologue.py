@@ -13,11 +13,10 @@ from typing import Any
 from torch import fx
 
 from fxcast.codegen.products.kernels import PACK, PACK_ROWS, SURVEY
-from fxcast.passes import compat
 from fxcast.passes.compat import aten
 from fxcast.passes.context import Context
 from fxcast.passes.decision import Decision, decide
-from fxcast.passes.fusion.rowwise import before_reshapes, depends_on, rowwise
+from fxcast.passes.fusion.rowwise import before_reshapes, hoist, rowwise
 from fxcast.passes.graph import nodes
 from fxcast.passes.graph.builder import Builder
 from fxcast.passes.graph.nodes import operand
@@ -31,7 +30,6 @@ def prologue(graph: fx.Graph, context: Context) -> list[Decision]:
         if by_row and not is_transposed and _fuse(node, not context.options.is_strict):
             decisions.append(decide(node, Verdict.FUSED, "fused", "into the packing of its result"))
             graph.erase_node(node)
-            compat.sort_topologically(graph)
     if decisions:
         graph.eliminate_dead_code()
     return decisions
@@ -40,13 +38,19 @@ def prologue(graph: fx.Graph, context: Context) -> list[Decision]:
 def _fuse(node: fx.Node, may_compute: bool) -> bool:
     args: Any = node.args
     matrix, _, factors, is_right, _, hadamard = args
-    root, build = before_reshapes(matrix), Builder(node)
-    found = rowwise(root) if may_compute else None
+    root = before_reshapes(matrix)
+    found, place = rowwise(root) if may_compute else None, min(root.users)
     surveys = [one for one in nodes.readers(root) if _wants_magnitudes(one, root)]
-    if not (found or surveys) or (factors and depends_on(factors, [root])):
+    if not (found or surveys) or not hoist([factors], place):
         return False
+    build = Builder(place, like=node)
     keeps = bool(found) and any(one not in (node, *surveys) for one in nodes.readers(root))
-    source = (str(found.kernel), found.operands(build, matrix)) if found else (None, [matrix])
+    inputs = (
+        found.operands(build, matrix)
+        if found
+        else [build(aten.reshape.default, root, build.shape(matrix))]
+    )
+    source = str(found.kernel) if found else None, inputs
     fused = build(PACK_ROWS, *source, factors, is_right, hadamard, bool(surveys), keeps)
     items = [build(operator.getitem, fused, at) for at in range(4)]
     for item in list(node.users):
@@ -54,13 +58,9 @@ def _fuse(node: fx.Node, may_compute: bool) -> bool:
     for item in [item for one in surveys for item in one.users if item.users]:
         item.replace_all_uses_with(items[2])
     if keeps:
-        shape = build.shape(root)
-        root.replace_all_uses_with(build(aten.reshape.default, items[3], shape), _is_no_size_query)
+        written = build(aten.reshape.default, items[3], build.shape(root))
+        root.replace_all_uses_with(written, lambda user: user > written)
     return True
-
-
-def _is_no_size_query(user: fx.Node) -> bool:
-    return user.target not in nodes.SIZE_QUERIES
 
 
 def _wants_magnitudes(reader: fx.Node, root: fx.Node) -> bool:

@@ -5,7 +5,7 @@ at each cast and at its result. Between those it stays in fp32, as Inductor's ow
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -102,12 +102,21 @@ def is_stored(node: fx.Node) -> bool:
     return is_sum or nodes.is_opaque(nodes.base_of(node)) or nodes.escapes(node)
 
 
-def depends_on(node: fx.Node, sources: Collection[fx.Node]) -> bool:
-    seen, pending, first = {node}, [node], min(sources)
-    while pending and seen.isdisjoint(sources):
-        new = {one for one in pending.pop().all_input_nodes if one >= first} - seen
-        seen, pending = seen | new, pending + list(new)
-    return not seen.isdisjoint(sources)
+def hoist(needed: Iterable[Any], place: fx.Node) -> bool:
+    """Moves the nodes among `needed` before `place`, with what they read, unless that is unsafe."""
+    later: set[fx.Node] = set()
+    pending = [one for one in needed if isinstance(one, fx.Node)]
+    while pending:
+        if (node := pending.pop()) >= place and node not in later:
+            later.add(node)
+            pending += node.all_input_nodes
+    if place in later or any(
+        x.is_impure() or compat.functional_collective(x.target) for x in later
+    ):
+        return False
+    for node in sorted(later):
+        place.prepend(node)
+    return True
 
 
 def rowwise(*roots: fx.Node) -> Rowwise | None:

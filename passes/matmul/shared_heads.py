@@ -23,7 +23,7 @@ from fxcast.passes.verdicts import Verdict
 
 _REPEATING = aten.clone.default, aten.expand.default, aten.unsqueeze.default
 _RESHAPES = aten.view.default, aten.reshape.default, compat.UNSAFE_VIEW
-_DROPPED = (*_REPEATING, *_RESHAPES)
+_DROPPED = (*_REPEATING, *_RESHAPES, aten.slice.Tensor)
 
 
 class _Repeat(NamedTuple):
@@ -92,7 +92,7 @@ def _repeat_of(heads: fx.Node) -> _Repeat | None:
     for op in _REPEATING:
         if steps[-1].target is not op:
             return None
-        steps.append(operand(steps[-1]))
+        steps.append(_before_whole_slices(operand(steps[-1])))
     repeated, source = value(steps[0]).shape, value(steps[-1]).shape
     if len(source) != 4 or len(repeated) != 5 or steps[2].args[1] not in (2, -3):
         return None
@@ -101,6 +101,13 @@ def _repeat_of(heads: fx.Node) -> _Repeat | None:
     has_rows = statically_known_true(value(steps[-1]).stride(-1) == 1)  # as torch's kernel needs
     is_alike = _same((*repeated, *value(heads).shape), expected)
     return _Repeat(steps[-1], casts) if is_alike and has_rows else None
+
+
+def _before_whole_slices(node: fx.Node) -> fx.Node:
+    """A `:` leaves one behind where the size is dynamic."""
+    while node.target is aten.slice.Tensor and _same(value(node).shape, value(operand(node)).shape):
+        node = operand(node)
+    return node
 
 
 def _sum_of(gradient: fx.Node, shared: Any) -> fx.Node | None:

@@ -12,7 +12,10 @@ import torch
 import transformers
 from torch import nn
 
+from fxcast.codegen.products.hardware import AVX2_CPU
+from fxcast.debug.record.graph_record import GraphRecord
 from fxcast.frameworks.transformers import serve
+from fxcast.serving import compat, graph
 from tests.eager import BF16, amp, assert_same
 from tests.fxcast.serving.models import (
     CONFIGS,
@@ -22,6 +25,7 @@ from tests.fxcast.serving.models import (
     tiny,
 )
 from tests.gpu.fixtures import on_gpus
+from tests.tracing import interpreting
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -51,6 +55,16 @@ def test_sampling_beams_streaming_and_long_texts_need_no_further_graph(graphs):
     tokens = model.generate(**request(1), streamer=(streamer := Streamer()))
     assert torch.equal(torch.cat([one.flatten() for one in streamer[::-1]]), tokens[0])
     assert len(graphs) == 2
+
+
+def test_attention_reads_shared_heads_where_they_lie(monkeypatch):
+    record = GraphRecord()
+    backend = interpreting(record, cpu=AVX2_CPU)
+    monkeypatch.setattr(graph, "compile_graph", lambda module, inputs, **_: backend(module, inputs))
+    monkeypatch.setattr(compat, "caches_are_on", lambda: False)
+    assert_generates_as_in_eager(serve(tiny(), None), request(new=2))
+    decisions = [one.what for stage in record.stages for one in stage.decisions]
+    assert decisions.count("keys not repeated") == decisions.count("attention in our kernel") == 4
 
 
 def test_a_returned_cache_goes_on_and_a_draft_model_crops_it(graphs):
