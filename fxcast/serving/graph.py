@@ -28,6 +28,8 @@ class Graph:
     guards: str
     parts: list[int]
     """Which of the state's parts it reads."""
+    sizes: list[int]
+    """Which of the call's sizes it takes. Inductor expects each symbol as an input of its own."""
     result: Any
     change: caches.Change | None
     compiled: Callable[..., Sequence[Tensor]] = field(repr=False)
@@ -36,7 +38,7 @@ class Graph:
         return _allow(self.guards, call)
 
     def run(self, weights: Sequence[Tensor], call: Call) -> Any:
-        sizes = [call.sizes[at] for at in call.pasts]
+        sizes = [call.sizes[at] for at in self.sizes]
         *results, is_valid = self.compiled(*weights, *call.tensors, *sizes)
         if not is_valid:
             raise IndexError(
@@ -79,7 +81,8 @@ def _compiled(state: State, call: Call, options: Mapping[str, Any], batch: int |
         shapes = call.shapes(sizes)
         tensors = [tracer.tensor(*pair) for pair in zip(call.tensors, shapes, strict=True)]
         parts = [tracer.tensor(one) for one in state.parts]
-        others = [*tensors, *(sizes[at] for at in call.pasts)]
+        symbols = [*{id(one): at for at, one in enumerate(sizes) if type(one) is not int}.values()]
+        others = [*tensors, *(sizes[at] for at in symbols)]
         step = _Step(state, call, sizes)
         try:
             with tracing_like_eager(), _FlatRows():
@@ -94,7 +97,7 @@ def _compiled(state: State, call: Call, options: Mapping[str, Any], batch: int |
         with without_autocast():
             inputs = [*(parts[at] for at in read), *others]
             compiled = compile_graph(module, inputs, options=_completed(options, state, call))
-        return Graph(guards(), read, step.result, step.change, compiled)
+        return Graph(guards(), read, symbols, step.result, step.change, compiled)
 
 
 def _symbols(tracer: compat.Tracer, call: Call, batch: int | None) -> list[Any]:

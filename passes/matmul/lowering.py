@@ -14,7 +14,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxcast.codegen.gpu.codes import Codes
-from fxcast.codegen.gpu.ops import CODES, ROTATED_CODES
+from fxcast.codegen.gpu.ops import ALL_CODES, CODES, ROTATED_CODES
+from fxcast.codegen.ir import cast_kernel
 from fxcast.codegen.products.hardware import Hardware, Has
 from fxcast.codegen.products.kernels import PACK, Call, Operand
 from fxcast.codegen.products.table import Kernel, why_emulated
@@ -41,13 +42,15 @@ def quantize(
     multiples: tuple[int, int],
     on: Hardware,
     factors: Tensor | None = None,
+    with_other: bool = False,
 ) -> Operand:
     """It works on a matrix as that lies, so that both of its orientations share what they can.
 
-    Each column is first multiplied by its factor.
+    Each column is first multiplied by its factor. `with_other` says that backward will want the
+    other orientation, which the same read can then give.
     """
     rows = stored.shape[-1 if is_transposed else -2]
-    if made := _in_triton(stored, is_transposed, scheme, multiples, on, factors):
+    if made := _in_triton(stored, is_transposed, scheme, multiples, on, factors, with_other):
         return Operand(*made, scheme, rows)
     wide, dim = stored.float(), -2 if is_transposed else -1
     if factors is not None:
@@ -68,6 +71,7 @@ def _in_triton(
     multiples: tuple[int, int],
     on: Hardware,
     factors: Tensor | None,
+    with_other: bool,
 ) -> tuple[Tensor, Tensor] | None:
     """Inductor keeps one scale, and a forward's row scales, which it finds in a single launch."""
     if not stored.is_cuda or stored.dim() != 2:
@@ -82,8 +86,13 @@ def _in_triton(
         return None
     if not width and factors is None:
         return None
-    wanted = Codes(0, +is_transposed, height, width or 0, +is_e8m0, *multiples)
-    return CODES(stored.contiguous(), factors, wanted, Has.SAFE_FP8_CAST in on.has)  # type: ignore[no-any-return]
+    each = [Codes(0, at, height, width or 0, +is_e8m0, *multiples) for at in (0, 1)]
+    matrix, is_safe = stored.contiguous(), Has.SAFE_FP8_CAST in on.has
+    if not with_other:
+        return CODES(matrix, factors, each[is_transposed], is_safe)  # type: ignore[no-any-return]
+    kernel = str(cast_kernel(matrix.dtype, matrix.dtype))
+    both = ALL_CODES([matrix], kernel, [None, None], [*each[0], *each[1]], is_safe)
+    return both[2 * is_transposed], both[2 * is_transposed + 1]
 
 
 def pack(
@@ -153,6 +162,8 @@ def emit_product(
 def lower(graph: fx.Graph) -> None:
     build, results = Builder(graph.output_node()), dict[fx.Node, Any]()
     firsts: dict[object, fx.Node] = {}
+    calls = graph.find_nodes(op="call_function", target=quantize)
+    read_twice = {operand(one) for one in calls if nodes.is_backward(one) and _is_master(one)}
     for node in list(graph.nodes):
         if node.target not in (quantize, pack, scales_of, across, Operand, product):
             continue
@@ -165,7 +176,8 @@ def lower(graph: fx.Graph) -> None:
         args = fx.map_arg(node.args, lambda one: results.get(one, one))
         if node.target in (quantize, pack):
             with quantizing(build, operand(node)):
-                result = results[node] = build.traced(node.target, *args)
+                more = [True] * (operand(node) in read_twice and _has_blocks(node))
+                result = results[node] = build.traced(node.target, *args, *more)
         else:
             result = results[node] = build.traced(node.target, *args)
         if node.target is product:
@@ -178,15 +190,22 @@ def lower(graph: fx.Graph) -> None:
         graph.erase_node(node)
 
 
-def _saves_codes(node: fx.Node) -> bool:
+def _is_master(call: fx.Node) -> bool:
     """Eager saves a 16-bit copy of an fp32 weight, so saving its codes costs no memory."""
-    args: Any = node.args
-    stored, _, scheme, _, on, *_ = args
-    is_master = nodes.dtype_of(stored) == torch.float32 and is_weight(stored, node)
-    # Blocks have other codes in backward, which the forward's read of the weight can give too.
-    is_needed = scheme.is_blockwise if nodes.is_backward(node) else scheme.can_move_scales
-    is_needed = is_needed or (scheme.block == (None, None) and not nodes.is_backward(node))
-    return bool(on.is_gpu and is_needed and is_master and "recompute" not in node.meta)
+    is_wide = nodes.dtype_of(operand(call)) == torch.float32 and "recompute" not in call.meta
+    return is_wide and is_weight(operand(call), call)
+
+
+def _has_blocks(call: fx.Node) -> bool:
+    args: Any = call.args
+    return call.target is quantize and args[2].is_blockwise and _is_master(call)
+
+
+def _saves_codes(call: fx.Node) -> bool:
+    args: Any = call.args
+    _, _, scheme, _, on, *_ = args
+    is_forward = not nodes.is_backward(call)
+    return bool(on.is_gpu and scheme.is_transposable and is_forward and _is_master(call))
 
 
 @contextlib.contextmanager

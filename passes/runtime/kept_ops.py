@@ -109,7 +109,10 @@ STACK_MULTIPLE = 32
 def by_stack(rows: Tensor, *weight: Any, ends: Tensor | None, columns: int) -> Tensor:
     """Without `ends`, `rows` has a batch for each matrix, as in `bmm`."""
     if ends is not None:
-        return KEPT_GROUPS(rows, *weight, ends, columns)  # type: ignore[no-any-return]
+        *codes, factors = weight
+        if factors is not None and not rows.is_cpu:  # so that Inductor fuses this
+            rows, factors = (rows * factors).to(rows.dtype), None
+        return KEPT_GROUPS(rows, *codes, factors, ends, columns)  # type: ignore[no-any-return]
     count, each, _ = rows.shape
     ends = torch.arange(1, count + 1, dtype=torch.int32, device=rows.device) * each
     return by_stack(rows.flatten(0, 1), *weight, ends=ends, columns=columns).view(

@@ -66,24 +66,21 @@ def test_both_layouts_of_a_computed_matrix_have_the_references_bits(gpu, name, s
 def test_inductor_launches_them_and_they_move_16_bytes_at_a_time(gpu, matmul, scaling):
     model, x = GatedMLP(512, 512).cuda(), torch.randn(512, 512, device="cuda", requires_grad=True)
     compiled = fxcast_compile(model, matmul=matmul, scaling=scaling, matmul_min_size=0)
-    with torch.profiler.profile() as profile:
-        want, got = (
-            outputs_and_gradients(one, [x], lambda: amp(device="cuda"), [*model.parameters()])
-            for one in (model, compiled)
+
+    def trained(function):
+        return outputs_and_gradients(
+            function, [x], lambda: amp(device="cuda"), [*model.parameters()]
         )
-    assert_same(got, want, 0.08)
-    assert not any(
-        re.match("fxcast::.*(codes|int8)", one.name)
-        for one in profile.events()
-        if one.name != "fxcast::to_codes"
-    )
-    ours = [
-        ptx
-        for name, ir, ptx in gpu.kernels
-        if name == "kernel" and "atomic" not in ir and re.search("ptr<(i8|f8)", ir)
+
+    assert_same(trained(compiled), trained(model), 0.08)
+    with torch.profiler.profile() as profile:
+        trained(compiled)
+    assert not [
+        one.name for one in profile.events() if re.match("fxcast::.*(codes|int8)", one.name)
     ]
-    assert ours
-    for ptx in ours:
+    ours = [(ir, ptx) for name, ir, ptx in gpu.kernels if name == "kernel"]
+    assert len(ours) > 1
+    for ir, ptx in ours:
         assert re.search(r"ld\.global\S*\.v4\.b32|cp\.async", ptx)
-        assert "st.global.v4.b32" in ptx or ("st.global" in ptx and "amaxes" in ptx)
         assert not re.search(r"(ld|st)\.global\.b(8|16)", ptx)
+        assert "st.global.v4.b32" in ptx or not re.search(r"tt\.store.*ptr<(i8|f8)", ir)

@@ -13,7 +13,7 @@ from tests.mutants import Mutant
     quick=[("H100", "e4m3", "row")],
 )
 def test_the_gradients_of_gate_and_up_come_from_one_kernel(gpu, matmul, scaling):
-    model, x = GatedMLP(64, 96).cuda(), torch.randn(2, 20, 64, device="cuda", requires_grad=True)
+    model, x = GatedMLP(128, 128).cuda(), torch.randn(2, 32, 128, device="cuda", requires_grad=True)
 
     def trained(function):
         return outputs_and_gradients(
