@@ -127,7 +127,7 @@ class _Step:
         cache = next((one for one in arguments.values() if isinstance(one, Cache)), None)
         lengths = None if cache is None else caches.lengths_of(cache)
         tensors: list[Tensor] = []
-        lookups = Lookups(inputs[:count])
+        lookups = Lookups()
         with running_ops(lookups.run):
             result = type(model).forward(model, **arguments)
         self.result = describe_result(result, cache, tensors)
@@ -170,8 +170,9 @@ def _completed(options: Mapping[str, Any], state: State, call: Call) -> dict[str
         # The wrapper only calls kernels, and optimizing it would take minutes.
         "cpp_wrapper_build_separate": True,
         "aot_inductor.compile_wrapper_opt_level": "O0",
-        # The inputs are made here, so they need no second check.
+        # The inputs are made here, and `Lookups` has checked the indices.
         "size_asserts": False,
+        "assert_indirect_indexing": False,
         # Each layer's residual is then written, so that all layers share their kernels.
         "realize_reads_threshold": 1,
         # Inductor would judge by the example's sizes. One token is too little work to share out.

@@ -4,7 +4,6 @@ Inductor would wrap a negative token, and end the process for one beyond the tab
 """
 
 import functools
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -14,9 +13,7 @@ from fxcast.passes.compat import aten
 
 
 class Lookups:
-    def __init__(self, tables: Collection[Tensor]) -> None:
-        """Only those of `tables` are checked when they are indexed, and not each mask."""
-        self._tables = set(map(id, tables))
+    def __init__(self) -> None:
         self._were_valid: list[Tensor] = []
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -24,7 +21,7 @@ class Lookups:
             args = args[0], self._within(args[1], 0, args[0].shape[0]), *args[2:]
         elif op in (aten.index_select.default, aten.gather.default) and args[0].dim():
             args = *args[:2], self._within(args[2], 0, args[0].shape[args[1]]), *args[3:]
-        elif op is aten.index.Tensor and id(args[0]) in self._tables:
+        elif op is aten.index.Tensor and not any(map(_is_a_mask, args[1])):
             pairs = zip(args[1], args[0].shape, strict=False)
             args = args[0], [self._within(one, -size, size) for one, size in pairs]
         return op(*args, **kwargs)
@@ -34,8 +31,12 @@ class Lookups:
         return functools.reduce(torch.logical_and, self._were_valid, none)
 
     def _within(self, indices: Tensor | None, least: Any, size: Any) -> Tensor | None:
-        if indices is None or indices.dtype == torch.bool:
+        if indices is None:
             return indices
         clamped = indices.clamp(least, size - 1)
         self._were_valid.append((clamped == indices).all())
         return clamped
+
+
+def _is_a_mask(indices: Tensor | None) -> bool:
+    return indices is not None and indices.dtype == torch.bool
