@@ -63,6 +63,12 @@ def test_each_head_gets_its_own_keys_and_gradients(repeat, region):
         assert "flash" not in traces[0].stage("attention", phase).graph
 
 
+def test_heads_that_take_turns_are_not_shared_in_inference():
+    given = inputs()
+    traced = Traced(attending(in_turns), *given, cpu=AVX2_CPU)
+    assert_same(traced.result, attending(in_turns)(*given), 2**-7)
+
+
 def test_repeats_that_something_else_reads_too_keep_their_gradient():
     def function(q, k, v):
         k, v = in_a_row(k), in_a_row(v)

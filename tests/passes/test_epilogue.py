@@ -23,6 +23,11 @@ def read_twice(x, other, weight, bias):
     return y + other, y.amax(-1)
 
 
+def added_twice(x, other, weight, bias):
+    y = F.linear(x, weight, bias)
+    return y + other, y * other
+
+
 def inputs():
     """More columns than wait in the cache at once."""
     return [*leaves((3, 13, 70), (3, 13, 801)), *map(nn.Parameter, leaves((801, 70), (801,)))]
@@ -40,7 +45,8 @@ fp32, bf16 -> fp32(add(in0, in1))""",
 
 
 @pytest.mark.parametrize(
-    ("function", "is_fused"), [(residual, True), (activated, True), (read_twice, False)]
+    ("function", "is_fused"),
+    [(residual, True), (activated, True), (read_twice, False), (added_twice, False)],
 )
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.quick(dynamic=[False])
@@ -63,7 +69,7 @@ MUTANTS = [
     Mutant(
         "epilogue",
         "a result that something else reads is computed twice",
-        " or not all(map(is_step, readers)):\n            return None",
-        ":\n            return rowwise(last)",
+        "return found if all(",
+        "return found if found or all(",
     )
 ]
