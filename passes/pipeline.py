@@ -42,6 +42,7 @@ from fxcast.passes.matmul.shared_heads import shared_heads
 from fxcast.passes.matmul.widen import widen
 from fxcast.passes.soundness.mend import mend
 from fxcast.passes.soundness.min_max import mark_min_max
+from fxcast.passes.soundness.overwritten import overwritten
 from fxcast.passes.soundness.unreached import unreached
 from fxcast.passes.verdicts import Verdict
 from fxcast.passes.weights.keep import keep
@@ -102,6 +103,7 @@ PASSES = [
     # Before the split, while a choice by size can still add a guard.
     Pass("narrow", Level.JOINT, narrow, is_exact=True, changes_messages=True),
     Pass("collectives", Level.JOINT, compress_collectives, is_exact=False, changes_messages=True),
+    Pass("overwritten", Level.PARTITION, overwritten, is_exact=False),
     Pass("saved", Level.PARTITION, saved, is_exact=False),
     Pass("unreached", Level.PARTITION, unreached, is_exact=False),
     Pass("transport", Level.SPLIT, transport, is_exact=True, changes_messages=True),

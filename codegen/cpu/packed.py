@@ -90,7 +90,8 @@ def pack_rows(kernel: str | None, inputs: list[Tensor], *how: Any) -> tuple[Tens
     codes, scales, magnitudes, matrix = results = empty_rows(kernel, inputs, *how)
     require_allocated(inputs[0], "the matrix")
     prologue = RowKernel(parse(kernel), inputs) if kernel else None
-    source = matrix if keeps else None if kernel else inputs[0]
+    source = matrix if keeps else None if kernel else inputs[0].contiguous()
+    factors = None if factors is None else factors.contiguous()
     tensors = source, factors, scales, codes, prologue, magnitudes if surveys else None
     _run(instance("pack", matrix.dtype, hadamard, False), *inputs[0].shape, is_right, 1, *tensors)
     return results

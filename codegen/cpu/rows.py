@@ -15,14 +15,15 @@ MOST_INPUTS = 8
 
 
 class RowKernel:
-    """Each input is a contiguous matrix, or one row or column of it, or one value."""
+    """Each input is a matrix, or one row or column of it, or one value."""
 
     def __init__(self, kernel: Kernel, inputs: Sequence[Tensor | None]) -> None:
         """None stands for the product's own result."""
         built: Any = launch.build(kernel, torch.device("cpu"))
         self.dtype = kernel.outputs[0].dtype
         fields = [built.span, len(inputs), self.dtype.itemsize]
-        for one in inputs:
+        self._inputs = [one if one is None else one.contiguous() for one in inputs]
+        for one in self._inputs:
             if one is None:
                 fields += 0, 0, 0
                 continue

@@ -54,13 +54,21 @@ def shared_heads(graph: fx.Graph, context: Context) -> list[Decision]:
             item: _sum_of(item, shape) for one in backwards for item in one.users if item.args[1]
         }
         is_summed = all(found or not item.users for item, found in sums.items())
-        if _same(shape, value(values.source).shape) and is_summed:
+        # Backward would read the source itself, which the caller may have written to by then.
+        is_safe = not (backwards and any(_is_callers(one.source) for one in (key, values)))
+        is_safe = is_safe and node.args[0] not in node.args[1:3]
+        if _same(shape, value(values.source).shape) and is_summed and is_safe:
             why = "it reads the heads that they repeat"
             decisions.append(decide(node, Verdict.REWRITTEN, "keys not repeated", why))
             _share(node, backwards, sums, key.shared(), values.shared())
     if decisions:
         graph.eliminate_dead_code(lambda one: one.target not in _DROPPED and not nodes.is_cast(one))
     return decisions
+
+
+def _is_callers(heads: fx.Node) -> bool:
+    base = nodes.base_of(heads)
+    return base.op == "placeholder" or nodes.escapes(base)
 
 
 def _share(

@@ -24,6 +24,10 @@ def attending(repeat):
     return lambda q, k, v, seen: F.scaled_dot_product_attention(q, repeat(k), repeat(v), seen)
 
 
+def of_computed_heads(repeat):
+    return lambda q, k, v, seen: attending(repeat)(q, k * 2, v * 2, seen)
+
+
 def inputs(queries=3, keys=5):
     q, (k, v) = torch.randn(2, 4, queries, 8), torch.randn(2, 2, 2, keys, 8)
     return q.to(BF16), k.to(BF16), v.to(BF16), torch.rand(2, 1, queries, keys) < 0.7
@@ -53,10 +57,12 @@ def test_each_head_gets_its_own_keys_and_gradients(repeat, region):
     given, traces = [*leaves((2, 4, 20, 8), (2, 2, 9, 8), (2, 2, 9, 8)), inputs(20, 9)[3]], []
 
     def ours(*given):
-        traces.append(Traced(attending(repeat), *given, cpu=AVX2_CPU))
+        traces.append(Traced(of_computed_heads(repeat), *given, cpu=AVX2_CPU))
         return traces[0].result
 
-    got, want = (outputs_and_gradients(one, given, region) for one in (ours, attending(repeat)))
+    got, want = (
+        outputs_and_gradients(one, given, region) for one in (ours, of_computed_heads(repeat))
+    )
     assert_same(got, want, 2**-7 if region is amp else 1e-6)
     assert bool(traces[0].stage("attention", "joint").decisions) == (repeat is in_a_row)
     for phase in ("forward", "backward"):
@@ -69,9 +75,28 @@ def test_heads_that_take_turns_are_not_shared_in_inference():
     assert_same(traced.result, attending(in_turns)(*given), 2**-7)
 
 
+def keys_written_later(q, k, v):
+    seen = F.scaled_dot_product_attention(q, in_a_row(k), in_a_row(v * 2))
+    k.mul_(2)
+    return seen
+
+
+def keys_as_queries(q, k, v):
+    k = in_a_row(k * 2)
+    return F.scaled_dot_product_attention(k, k, in_a_row(v * 2)) + q
+
+
+@pytest.mark.parametrize("function", [keys_written_later, keys_as_queries])
+def test_keys_with_another_use_give_eagers_gradients(function):
+    q, v = leaves((2, 4, 9, 8), (2, 2, 9, 8))
+    given = [q, torch.randn(2, 2, 9, 8), v]
+    got = outputs_and_gradients(lambda *given: Traced(function, *given, cpu=AVX2_CPU).result, given)
+    assert_same(got, outputs_and_gradients(function, given), 1e-5)
+
+
 def test_repeats_that_something_else_reads_too_keep_their_gradient():
     def function(q, k, v):
-        k, v = in_a_row(k), in_a_row(v)
+        k, v = in_a_row(k * 2), in_a_row(v * 2)
         return F.scaled_dot_product_attention(q, k, v) + k.sin()
 
     given = leaves((2, 4, 9, 8), (2, 2, 9, 8), (2, 2, 9, 8))

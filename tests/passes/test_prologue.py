@@ -84,6 +84,13 @@ def test_results_and_gradients_stay(function, other, is_fused, dynamic):
     assert ("mul(" in calls(traced.stage("prologue", "forward").graph, "pack_rows")) == is_fused
 
 
+def test_inputs_of_any_strides():
+    def halves(both, weight):
+        return gated(*both.chunk(2, -1), weight)
+
+    with_and_without(halves, [*leaves((13, 140)), nn.Parameter(torch.randn(33, 70))], "prologue")
+
+
 def test_strict_numerics_compute_nothing_in_it():
     inputs = [*leaves((13, 70), (13, 70)), nn.Parameter(torch.randn(33, 70))]
     traced = with_and_without(gated, inputs, "prologue", numerics="strict")
