@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fxcast.codegen.cpp_target import max_threads
+from fxcast.codegen.cpu import isa
 from fxcast.codegen.cpu.templates import Template, instance
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -22,7 +23,8 @@ class Heads(NamedTuple):
 
 
 def template(function: str, dtype: torch.dtype, of_mask: torch.dtype | None) -> Template:
-    return function, dtype, of_mask or dtype
+    has_pairs = dtype == torch.bfloat16 and isa.has("avx512_bf16")
+    return function, "Pairs" if has_pairs else "Singles", dtype, of_mask or dtype
 
 
 def job(operands: Sequence[Heads | None], is_causal: bool, scale: float) -> list[Any]:

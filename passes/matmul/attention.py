@@ -2,8 +2,8 @@
 
     y, sums = flash_attention(q, k, v, mask)    ->      y, sums = attention_with_sums(q, k, v, mask)
 
-The kernel skips the keys that a mask hides. It computes in fp32 and rounds once, so it is at least
-as near to the exact result as eager is. Its sums are torch's, so each half may be left to torch.
+The kernel skips the keys that a mask hides. It rounds no more than eager's does, so it is as near
+to the exact result. Its sums are torch's, so each half may be left to torch.
 """
 
 import functools

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 
 from fxcast.codegen.cpu.attention import attend, attend_with_sums, gradients
 from tests.codegen.oracle import CPUS, OWN_SET, limit_cpu
-from tests.eager import BF16, FP16, FP32, assert_same
+from tests.eager import BF16, FP16, FP32, assert_same, relative_error
 
-pytestmark = pytest.mark.usefixtures("three_threads", "each_set")
+pytestmark = pytest.mark.usefixtures("three_threads")
 
 SIZES = [
     # Batch, heads, heads of keys, queries, keys and depth.
@@ -72,7 +72,7 @@ def check(query, key, value, mask=None, is_causal=False, backward=True):
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.quick(dtype=[BF16])
-def test_each_kind_of_mask_at_any_size(dtype):
+def test_each_kind_of_mask_at_any_size(dtype, each_set):
     for sizes in SIZES:
         query, key, value = operands(sizes, dtype)
         check(query, key, value)
@@ -82,14 +82,49 @@ def test_each_kind_of_mask_at_any_size(dtype):
         check(query, key.mT.contiguous().mT, value, torch.randn(sizes[3], 1).to(dtype))
 
 
-def test_a_mask_hides_no_nan_as_in_torch():
+def test_a_mask_hides_no_nan_as_in_torch(each_set):
     for sizes, which in itertools.product([SIZES[0], SIZES[4]], range(3)):
         tensors = operands(sizes, BF16)
         tensors[which][0, 0, 0, 3] = torch.nan
         check(*tensors, window(*sizes[3:5], BF16), backward=False)
 
 
-def test_scores_far_apart_neither_overflow_nor_vanish():
+def test_scores_far_apart_neither_overflow_nor_vanish(each_set):
     for sizes in SIZES[0], SIZES[4]:
         query, key, value = operands(sizes, BF16)
         check(query * 2**20, key, value, backward=False)
+
+
+@pytest.fixture
+def with_pairs(monkeypatch):
+    limit_cpu(monkeypatch, "avx512", ("avx512_bf16",))
+
+
+def torchs(tensors, mask, is_causal, seed):
+    leaves = [one.detach().requires_grad_() for one in tensors]
+    mask = mask if mask is None else mask.to(seed.dtype)
+    y = F.scaled_dot_product_attention(
+        *leaves, mask, is_causal=is_causal, scale=0.2, enable_gqa=True
+    )
+    return y, *torch.autograd.grad(y, leaves, seed)
+
+
+def test_pairs_of_bf16_are_as_exact_as_torchs_kernel(with_pairs):
+    for sizes, kind in itertools.product([*SIZES[3:], (1, 3, 1, 67, 131, 64)], range(3)):
+        tensors, how = operands(sizes, BF16), (kind == 1, 0.2)
+        shape, seed = (*sizes[:2], *sizes[3:5]), torch.randn_like(tensors[0])
+        mask = window(*sizes[3:5], BF16).expand(shape) if kind == 2 else None
+        results = attend_with_sums(*tensors, mask, *how)
+        got = results[0], *gradients(seed, *tensors, mask, *results, *how)
+        eager = torchs(tensors, mask, kind == 1, seed)
+        exact = torchs([one.double() for one in tensors], mask, kind == 1, seed.double())
+        for ours, theirs, right in zip(got, eager, exact, strict=True):
+            assert relative_error(ours, right) <= 1.1 * relative_error(theirs, right)
+
+
+def test_pairs_of_bf16_keep_each_nan(with_pairs):
+    for which in range(3):
+        tensors, mask = operands(SIZES[4], BF16), window(*SIZES[4][3:5], BF16).expand(2, 6, -1, -1)
+        tensors[which][0, 0, 0, 3] = torch.nan
+        want = torchs(tensors, mask, False, tensors[0])[0]
+        assert torch.equal(attend(*tensors, mask, False, 0.2).isnan(), want.isnan())

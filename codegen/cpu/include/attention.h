@@ -1,45 +1,56 @@
-// Attention, in fp32 whatever its operands are stored in.
+// Attention, with its sums and its softmax in fp32.
 //
 // A lane holds one query, and a tile is kLanes of those. So the softmax needs no sums across lanes, and
 // the keys and values need no transposing: each of their elements is broadcast in turn.
 #pragma once
 
 #include "decoding.h"
+#include "terms.h"
 
 namespace fxcast {
 
 // The sums that stay in registers, and the tiles that share each block of decoded keys and values.
 constexpr int kHeld = kRegister == 64 ? 8 : 4, kTiles = 128 / kLanes;
 
-// Adds `scalars[i * across + j * along] * vectors[j]` to `sums[i]`, for each j below `count`.
-FXCAST_INLINE void accumulate(const float* scalars, int64_t across, int64_t along, const Floats* vectors,
+// Adds `units[i * across + j * along] * vectors[j]` to `sums[i]`, for each j below `count`.
+template <class Terms>
+FXCAST_INLINE void accumulate(const float* units, int64_t across, int64_t along, const Floats* vectors,
                               int64_t count, Floats (&sums)[kHeld]) {
+#ifndef FXCAST_AVX512  // There GCC would copy the sums from register to register.
 #pragma GCC unroll 2
+#endif
   for (int64_t j = 0; j < count; ++j) {
     const Floats x = read<Floats>(vectors + j);
 #pragma GCC unroll 8
-    for (int i = 0; i < kHeld; ++i) sums[i] = sums[i] + x * scalars[i * across + j * along];
+    for (int i = 0; i < kHeld; ++i) Terms::add(sums[i], x, units + i * across + j * along);
   }
 }
 
-// The products of a tile with each of `count` rows.
-inline void multiply_tile(const float* rows, int64_t count, const Floats* tile, int64_t depth, Floats* products) {
+// The products of a tile with each of `count` rows, times `factor`. The units lie along the rows.
+// Inlined, GCC would keep the sums in memory.
+template <class Terms>
+__attribute__((noinline)) void multiply_tile(const float* rows, int64_t count, const Floats* tile, int64_t depth,
+                                             float factor, Floats* products) {
+  const int64_t units = depth / Terms::kInUnit;
   for (int64_t r = 0; r < count; r += kHeld) {
     Floats sums[kHeld] = {};
-    accumulate(rows + r * depth, depth, 1, tile, depth, sums);
+    accumulate<Terms>(rows + r * units, units, 1, tile, units, sums);
 #pragma GCC unroll 8
-    for (int i = 0; i < kHeld; ++i) write(products + r + i, sums[i]);
+    for (int i = 0; i < kHeld; ++i) write(products + r + i, sums[i] * factor);
   }
 }
 
-// A tile becomes itself times `factors`, plus the `count` rows times their weights.
-inline void add_rows(const float* rows, int64_t count, const Floats* weights, int64_t depth, const Floats& factors,
-                     Floats* tile) {
+// A tile becomes itself times `factors`, plus the `count` rows times their weights. The units lie across the rows.
+template <class Terms>
+void add_rows(const float* rows, int64_t count, const Floats* weights, int64_t depth, const Floats& factors,
+              Floats* tile) {
+  Floats room[kKeys / Terms::kInUnit];
+  const float* const units = Terms::across(reinterpret_cast<const float*>(weights), count, kLanes, reinterpret_cast<float*>(room));
   for (int64_t d = 0; d < depth; d += kHeld) {
     Floats sums[kHeld];
 #pragma GCC unroll 8
     for (int i = 0; i < kHeld; ++i) sums[i] = read<Floats>(tile + d + i) * factors;
-    accumulate(rows + d, 1, depth, weights, count, sums);
+    accumulate<Terms>(rows + d, 1, depth, reinterpret_cast<const Floats*>(units), count_of(count, Terms::kInUnit), sums);
 #pragma GCC unroll 8
     for (int i = 0; i < kHeld; ++i) write(tile + d + i, sums[i]);
   }
@@ -47,14 +58,13 @@ inline void add_rows(const float* rows, int64_t count, const Floats* weights, in
 
 // Writes `padded_count` rows in fp32, of which the first `count` come from `row(r)`. Gives their amax.
 template <class Stored, class Row>
-FXCAST_INLINE float widen_rows(const Attention& a, int64_t count, int64_t padded_count, float factor, float* target,
-                               Row row) {
+FXCAST_INLINE float widen_rows(const Attention& a, int64_t count, int64_t padded_count, float* target, Row row) {
   I32 amax{};
   const int64_t padded = a.padded_depth();
   for (int64_t r = 0; r < count; ++r) {
     const auto* const source = row(r);
     for_each_vector(0, a.depth, [&](int64_t d, int lanes) FXCAST_LAMBDA {
-      const Floats x = load<Stored>(source + d, lanes) * factor;
+      const Floats x = load<Stored>(source + d, lanes);
       amax = higher_amax(higher_amax(amax, x.low), x.high);
       write(target + r * padded + d, x);
     });
@@ -64,8 +74,11 @@ FXCAST_INLINE float widen_rows(const Attention& a, int64_t count, int64_t padded
   return read<float>(&bits);
 }
 
-// kLanes rows of `width` become a tile.
-inline void to_tile(const float* rows, int64_t width, Floats* tile) {
+// kLanes rows of `width` become a tile, and are used up.
+template <class Terms>
+void to_tile(float* rows, int64_t width, Floats* tile) {
+  Terms::along(rows, kLanes * width);
+  width /= Terms::kInUnit;
   for (int r = 0; r < kLanes; r += 4) {
     for (int64_t c = 0; c < width; c += 4) {
       transpose(rows + r * width + c, width, reinterpret_cast<float*>(tile + c) + r, kLanes);
@@ -78,12 +91,14 @@ struct KeyBlock {
   int64_t count;
   float amax;
 
+  int64_t padded_count() const { return count_of(count, kHeld) * kHeld; }
+
   template <class Stored>
   static KeyBlock widened(const Group& g, int64_t first, int64_t end, float* keys, float* values) {
     const int64_t count = lesser<int64_t>(kKeys, end - first);
     const auto widen = [&](const Heads& heads, float* target) {
       const auto row = [&](int64_t r) { return g.of_key<Stored>(heads, first + r); };
-      return widen_rows<Stored>(g.a, count, count_of(count, kHeld) * kHeld, 1, target, row);
+      return widen_rows<Stored>(g.a, count, count_of(count, kHeld) * kHeld, target, row);
     };
     return {count, widen(g.a.key, keys) + widen(g.a.value, values)};
   }
@@ -115,7 +130,7 @@ struct Sight {
 
   // A mask hides no NaN and no overflow in torch. So masked keys are skipped only where there is none.
   bool can_skip(const KeyBlock& block, float amax) const {
-    return keys <= 0 || (is_masked && amax * block.amax * float(g.a.depth) < 0x1p127f);
+    return keys <= 0 || (is_masked && amax * block.amax * float(g.a.depth * (1 + __builtin_fabs(g.a.scale))) < 0x1p127f);
   }
 
   void apply(Floats* scores) const {
@@ -134,7 +149,7 @@ struct Sight {
       const auto* const row = g.of_query<Mask>(g.a.mask, query + q) + key;
       for (int64_t s = 0; s < keys; s += kLanes) write(&rows[q][s], load<Mask>(row + s, lanes_of(keys - s), 0));
     }
-    to_tile(rows[0], kKeys, tile);
+    to_tile<Singles>(rows[0], kKeys, tile);
     for (int64_t s = 0; s < keys; ++s) write(scores + s, read<Floats>(scores + s) + read<Floats>(tile + s));
   }
 };
@@ -156,7 +171,7 @@ inline Floats weigh(Floats* scores, int64_t count, Floats& largest, Floats& tota
 }
 
 // `memory` has room for twice the tiles' queries, and two blocks of keys.
-template <class Stored, class Mask>
+template <class Terms, class Stored, class Mask>
 void attend_tiles(const Group g, int64_t begin, float* memory) {
   const Attention& a = g.a;
   const int64_t padded = a.padded_depth(), end = lesser(g.size(), begin + kTiles * kLanes);
@@ -169,18 +184,20 @@ void attend_tiles(const Group g, int64_t begin, float* memory) {
   for (int64_t t = 0, query = begin; t < tiles; ++t, query += kLanes) {
     largest[t] = {everywhere(kHidden), everywhere(kHidden)};
     const auto row = [&](int64_t r) { return g.of_query<Stored>(a.query, query + r); };
-    of_queries[t] = widen_rows<Stored>(a, lanes_of(end - query), kLanes, float(a.scale), keys, row);
-    to_tile(keys, padded, queries + t * padded);
+    of_queries[t] = widen_rows<Stored>(a, lanes_of(end - query), kLanes, keys, row);
+    to_tile<Terms>(keys, padded, queries + t * padded);
   }
   for (int64_t first = 0; first < seen; first += kKeys) {
     const KeyBlock block = KeyBlock::widened<Stored>(g, first, seen, keys, values);
+    Terms::along(keys, block.padded_count() * padded);
+    Terms::across(values, block.count, padded, values);
     for (int64_t t = 0; t < tiles; ++t) {
       const Sight<Mask> sight(g, begin + t * kLanes, first, block.count);
       if (sight.can_skip(block, of_queries[t])) continue;
-      multiply_tile(keys, sight.keys, queries + t * padded, padded, scores);
+      multiply_tile<Terms>(keys, sight.keys, queries + t * padded, padded, float(a.scale), scores);
       sight.apply(scores);
       const Floats factors = weigh(scores, sight.keys, largest[t], totals[t]);
-      add_rows(values, sight.keys, scores, padded, factors, results + t * padded);
+      add_rows<Terms>(values, sight.keys, scores, padded, factors, results + t * padded);
     }
   }
   for (int64_t q = 0; q < end - begin; ++q) {
@@ -190,7 +207,7 @@ void attend_tiles(const Group g, int64_t begin, float* memory) {
   }
 }
 
-template <class Stored, class Mask>
+template <class Terms, class Stored, class Mask>
 void attend(const Attention& a) {
   const int64_t size = a.group() * a.queries, runs = count_of(size, kTiles * kLanes);
   if (size <= kLanes / 2) return decode<Stored, Mask>(a);
@@ -200,7 +217,7 @@ void attend(const Attention& a) {
     for (int64_t at = begin; at < end; ++at) {
       // Later queries see more keys, so they take turns with earlier ones.
       const int64_t turn = at % runs, run = turn % 2 ? turn / 2 : runs - 1 - turn / 2;
-      attend_tiles<Stored, Mask>(Group(a, at / runs), run * kTiles * kLanes, reinterpret_cast<float*>(memory.bytes));
+      attend_tiles<Terms, Stored, Mask>(Group(a, at / runs), run * kTiles * kLanes, reinterpret_cast<float*>(memory.bytes));
     }
   });
 }

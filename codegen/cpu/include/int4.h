@@ -130,7 +130,7 @@ void multiply_panel(const RowBlock* rows, int64_t blocks, const uint32_t* words,
   for (int column = 0; column < kPanel; column += kWidth * kLanes / 2) {
     F32 sums[kRows][kWidth] = {};
     for (int64_t b = 0; b < blocks; ++b) {
-      if (column == 0) prefetch_ahead<uint32_t[kWords * kPanel]>(words + b * kWords * kPanel, 2048);
+      if (column == 0) prefetch_ahead<uint32_t[kWords * kPanel]>(words + b * kWords * kPanel);
       if (column == 0) prefetch_ahead<typename Scale::Element[kPanel]>(scales + b * kPanel, 512);
       add_block<Rule, Scale>(rows + b, blocks, words + b * kWords * kPanel + column, scales + b * kPanel + column, sums);
     }
