@@ -15,7 +15,7 @@ import fxcast
 from bench.architectures import ARCHITECTURES, Size
 from bench.contenders import CONTENDERS
 from bench.layers import LlamaBlock, stepper, with_torchao
-from bench.quality import SMOL, prose_windows
+from bench.prose import SMOL, prose_windows
 from bench.settings import describe_machine, keep_freed_memory
 from bench.timing import measure
 from bench.zoo import TASKS, workload_of

@@ -129,7 +129,7 @@ def _saved_bytes(step: Callable[[], Tensor], x: Tensor) -> int:
     return sum(storages.values())
 
 
-def _peak_bytes(step: Callable[[], Tensor], device: str) -> int:
+def peak_bytes(step: Callable[[], Tensor], device: str) -> int:
     """The most that a step has allocated at once."""
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
@@ -155,7 +155,7 @@ def _compare(model: nn.Module, x: Tensor, names: list[str]) -> dict[str, Figures
         exact = gradient if exact is None else exact
         error = ((gradient - exact).norm() / exact.norm()).item()
         steps[name] = step
-        figures[name] = Figures(_saved_bytes(step, x), _peak_bytes(step, x.device.type), error)
+        figures[name] = Figures(_saved_bytes(step, x), peak_bytes(step, x.device.type), error)
     for name, timing in measure(steps, budget=6).items():
         figures[name].seconds = timing.median
     first = figures[names[0]]

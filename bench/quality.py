@@ -10,7 +10,6 @@ import functools
 import statistics
 import warnings
 from collections.abc import Callable, Sequence
-from pydoc_data.topics import topics
 
 import torch
 import transformers
@@ -18,14 +17,14 @@ from torch import Tensor, nn
 
 import fxcast
 from bench import convergence
+from bench.fine_tuning import RECIPES, Recipe
+from bench.prose import GPT2, SMOL, prose_windows
 from fxcast.layers import layers_of
 
-GPT2 = "openai-community/gpt2"
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BERT = "google-bert/bert-base-uncased"
 _PRETRAINED = ("distilbert/distilgpt2", GPT2, SMOL)
 _RECIPES = ("int8-row", "e4m3-row", "e4m3-block", "int8-block", "mxfp8")
-_TOKENS, _BATCH, _HELD_OUT_BATCHES, _SEEDS = 128, 2, 16, 3
+_BATCH, _HELD_OUT_BATCHES, _SEEDS = 2, 16, 3
 
 
 class _UnderAutocast(nn.Module):
@@ -41,7 +40,9 @@ class _UnderAutocast(nn.Module):
 def _in_recipe(model: nn.Module, recipe: str) -> nn.Module:
     """Compiles the blocks one by one, so that they share a graph."""
     options: dict[str, object] = {}
-    if recipe.endswith(("-weights", "-activations")):
+    if recipe in RECIPES:
+        options = {**RECIPES[recipe].options, "matmul_min_size": 0}
+    elif recipe.endswith(("-weights", "-activations")):
         name, option = recipe.split("-")
         options = {option: name}
     elif recipe != "bf16":
@@ -53,18 +54,13 @@ def _in_recipe(model: nn.Module, recipe: str) -> nn.Module:
     return _UnderAutocast(model)
 
 
-def prose_windows(name: str) -> Tensor:
-    prose = " ".join(" ".join(topics.values()).split())
-    ids = transformers.AutoTokenizer.from_pretrained(name)(prose, verbose=False).input_ids
-    return torch.tensor(ids).unfold(0, _TOKENS, _TOKENS)
-
-
 def _language_model(name: str, recipe: str) -> tuple[nn.Module, Tensor, Tensor]:
     """The model, its training windows, and the held-out batches."""
     windows = prose_windows(name)
     held_out = windows[::5].split(_BATCH)[:-1][::3][:_HELD_OUT_BATCHES]
     kind = transformers.AutoModelForMaskedLM if name == _BERT else transformers.AutoModelForCausalLM
-    model = kind.from_pretrained(name, dtype=torch.float32).eval()
+    own = RECIPES.get(recipe)
+    model = (own.model() if own else kind.from_pretrained(name, dtype=torch.float32)).eval()
     training = windows[torch.arange(len(windows)) % 5 > 0]
     return _in_recipe(model, recipe), training, torch.stack(held_out)
 
@@ -90,8 +86,9 @@ def _scratch(recipe: str, seed: int) -> float:
 
 
 def _fine_tune(recipe: str, seed: int, steps: int = 30) -> float:
+    torch.manual_seed(seed)
     model, training, held_out = _language_model(SMOL, recipe)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    optimizer = RECIPES.get(recipe, Recipe()).optimizer(model)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     order = torch.randperm(len(training), generator=torch.Generator().manual_seed(seed))
     for ids in training[order].split(_BATCH)[:steps]:
@@ -190,7 +187,8 @@ def main() -> None:
         "--recipes",
         nargs="+",
         default=_RECIPES,
-        help="FORMAT or FORMAT-SCALING for products, FORMAT-weights, or FORMAT-activations",
+        help="FORMAT or FORMAT-SCALING for products, FORMAT-weights, FORMAT-activations, "
+        "or for fine_tune one of bench.fine_tuning",
     )
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()

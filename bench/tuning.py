@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from bench.quality import GPT2, SMOL, prose_windows
+from bench.prose import GPT2, SMOL, prose_windows
 
 _BATCH = 2
 

@@ -23,3 +23,11 @@ def define(
     torch.library.register_fake(f"fxcast::{name}", fake, lib=_LIBRARY)
     op: OpOverload = getattr(torch.ops.fxcast, name).default
     return op
+
+
+def define_composite(schema: str, run: Callable[..., Any]) -> OpOverload:
+    """An op that tracers see through. A function would keep its graph out of torch's cache."""
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, run, "CompositeImplicitAutograd")
+    op: OpOverload = getattr(torch.ops.fxcast, name).default
+    return op

@@ -222,3 +222,7 @@ def fakes_beside(inputs: Sequence[Any], tensors: Sequence[torch.Tensor]) -> list
             torch.empty_strided(one.shape, one.stride(), dtype=one.dtype, device=one.device)
             for one in tensors
         ]
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks)

@@ -24,6 +24,7 @@ from fxcast.passes.graph.autocast_state import ThreadState, region_depth
 from fxcast.passes.graph.halves import Halves
 from fxcast.passes.graph.nodes import deep_copy, has_a_gradient
 from fxcast.passes.graph.roles import mark_roles
+from fxcast.passes.loss.returned import with_returned_logits
 from fxcast.passes.pipeline import Level
 from fxcast.passes.runtime.gradient_ops import seeing_absent_gradients
 from fxcast.passes.soundness.checks import checking_inductor
@@ -109,6 +110,7 @@ def compile_with(
         compiled = engine(module, inputs, compilation)
     if trains and "unreached" not in options.disable:
         compiled = torch.compiler.disable(seeing_absent_gradients(compiled))
+    compiled = with_returned_logits(compiled, module.graph)
     if requests or only_read:
         compiled = torch.compiler.disable(Supplier(compiled, requests, only_read).__call__)
     return compiled if after == before else _leaving(after, after.depth - before.depth, compiled)

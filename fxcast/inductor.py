@@ -15,6 +15,7 @@ from fxcast.driver import Compilation
 from fxcast.passes.compat import without_autocast
 from fxcast.passes.direct import calls  # noqa: F401  (it registers lowerings)
 from fxcast.passes.graph.subgraphs import mark_inlined
+from fxcast.passes.loss import blocks
 from fxcast.passes.runtime import attention_ops, fp8_cast, gradient_ops, kept_ops, ops, wire_ops
 from fxcast.passes.soundness.checks import checking_inductor
 from fxcast.passes.weights import repacking, shrunk
@@ -62,6 +63,7 @@ def _imports_for(module: nn.Module) -> list[str]:
     called = {getattr(node.target, "namespace", "") for one in parts for node in one.graph.nodes}
     modules = (
         attention_ops,
+        blocks,
         fp8_cast,
         gradient_ops,
         kept_ops,

@@ -71,6 +71,7 @@ multi_head_attention = torch._native_multi_head_attention
 enter_region = torch.amp.autocast_mode._enter_autocast
 exit_region = torch.amp.autocast_mode._exit_autocast
 without_autocast = torch._C._DisableAutocast
+assert_async = torch._assert_async
 kernel_ops = ops
 sort_topologically = pattern_matcher.stable_topological_sort
 

@@ -34,6 +34,7 @@ from fxcast.passes.graph import nodes
 from fxcast.passes.graph.halves import Halves
 from fxcast.passes.graph.origin import origin_of
 from fxcast.passes.graph.subgraphs import is_inlined
+from fxcast.passes.loss.loss import loss
 from fxcast.passes.matmul.attention import attention
 from fxcast.passes.matmul.choose import choose
 from fxcast.passes.matmul.product import product
@@ -82,6 +83,8 @@ PASSES = [
     Pass("scaled", Level.DYNAMO, choose, is_exact=True),
     Pass("keep", Level.DYNAMO, keep, is_exact=False),
     Pass("mend", Level.DYNAMO, mend, is_exact=False),
+    # After the head has its format, and before `plan` adds casts.
+    Pass("loss", Level.DYNAMO, loss, is_exact=False),
     Pass("plan", Level.DYNAMO, plan, is_exact=False),
     Pass("fold", Level.DYNAMO, fold, is_exact=True),
     # AOTAutograd traces between these two halves, and that inserts the casts.

@@ -35,6 +35,18 @@ def rows_of(panels: Tensor, rows: Tensor) -> Tensor:
     return units[rows // PANEL, :, rows % PANEL // 16, :, rows % 16].flatten(1).view(panels.dtype)
 
 
+def decode(rows: int, depth: int, dtype: torch.dtype, codes: Tensor, *rest: Any) -> Tensor:
+    """The values of a weight that is laid out. `rest` are its scales, factors and means."""
+    result = codes.new_empty((depth, rows), dtype=dtype)
+    if codes.dtype == torch.int32:
+        kernel = instance("decode_nibbles", dtype, rest[0].dtype)
+    else:
+        kernel = instance("decode_bytes", dtype, _CODES[codes.dtype])
+    addresses = (0 if one is None else one.data_ptr() for one in (codes, *rest, result))
+    kernel(struct.pack("8q", max_threads(), depth, rows, *addresses))
+    return result.T
+
+
 def _nibble_rule() -> str:
     if isa.has("avx512_vnni"):
         return "QuadNibbles"

@@ -29,6 +29,10 @@ extern "C" void kernel(const {job}* job) {{ {function}<{arguments}>(*job); }}
 _HEADERS_AND_JOBS = {
     "attend": ("attention.h", "Attention"),
     "attend_backward": ("attention_backward.h", "AttentionBackward"),
+    "decode_bytes": ("decoded.h", "Decoded"),
+    "decode_nibbles": ("decoded.h", "Decoded"),
+    "differentiate_logits": ("logits.h", "Logits"),
+    "gather_logits": ("logits.h", "Logits"),
     "multiply": ("gemm.h", "Product"),
     "pack": ("packing.h", "Packing"),
     "multiply_nibbles": ("int4.h", "KeptProduct"),

@@ -15,6 +15,7 @@ from fxcast.distributed.compress import check_settings, compress_unless_alone
 from fxcast.distributed.handle import Handle
 from fxcast.frameworks import state_file
 from fxcast.frameworks.accelerate import compile_in_place
+from fxcast.frameworks.only_loss import take_only_the_loss
 from fxcast.frameworks.window import Window
 from fxcast.options import parse_options
 from fxcast.serving.serve import serve
@@ -37,6 +38,7 @@ def attach(
     attachment = Attachment(trainer, wire, options, settings)
     attachment.compile()
     trainer.add_callback(attachment)
+    take_only_the_loss(trainer)
     train = trainer.train
 
     # Callbacks are not told which checkpoint a run resumes from, nor which trial it is.

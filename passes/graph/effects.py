@@ -9,6 +9,7 @@ taken to write to all its operands.
 Later graphs need none of this: AOTAutograd has made them functional.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
@@ -28,12 +29,14 @@ _WRITES = "fxcast_writes"
 class Effects:
     """Those of a graph and its subgraphs, as they were traced."""
 
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, since: fx.Node | None = None) -> None:
+        """With `since`, only that call and the later ones count."""
+        calls = list(itertools.dropwhile(lambda one: since and one[0] is not since, states(graph)))
         # From the end, so that a subgraph is seen before the call that runs it.
-        for call, state in reversed(list(states(graph))):
+        for call, state in reversed(calls):
             if _WRITES not in call.meta:  # or an earlier pass has asked
                 call.meta[_WRITES] = _written_by(call, state)
-        self._written = _written_in(graph)
+        self._written = _memory(one for call, _ in calls for one in call.meta[_WRITES])
         self._returned = _memory(_operands(graph.output_node()))
 
     def is_written(self, node: fx.Node) -> bool:

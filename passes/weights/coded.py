@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fxcast.codegen.cpu import kept as cpu_kept
+from fxcast.codegen.gpu import decoded as gpu_decoded
 from fxcast.codegen.gpu.kept import MULTIPLES
 from fxcast.codegen.quant import balance, nibbles
 from fxcast.codegen.quant.compensation import compensated
@@ -54,6 +55,14 @@ class Coded(NamedTuple):
             codes = padded(self.codes.view(torch.uint8), MULTIPLES).view(self.codes.dtype)
             codes, scales = codes.contiguous(), padded(self.scales.flatten(), MULTIPLES[:1])
         return self._replace(codes=codes, scales=scales)
+
+    def decoded(self, rows: slice, depth: int, dtype: torch.dtype) -> Tensor:
+        """The values of these rows of one that is laid out. They begin at a multiple of 32."""
+        panel = rows.start // nibbles.PANEL
+        codes = self.codes[panel if self.has_words or self.codes.is_cpu else rows.start :]
+        scales = self.scales[panel if self.has_words else rows.start :]
+        decode = cpu_kept.decode if codes.is_cpu else gpu_decoded.decode
+        return decode(rows.stop - rows.start, depth, dtype, codes, scales, *self[2:])
 
     def rows(self, which: Tensor, depth: int) -> "Coded":
         """These rows of one that is laid out, as they were before."""

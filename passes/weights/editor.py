@@ -1,6 +1,5 @@
 """Gives a Dynamo graph further inputs for kept weights, and calls that read them."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +8,8 @@ from torch import fx
 
 from fxcast.passes import compat
 from fxcast.passes.decision import Decision, decide
+from fxcast.passes.graph.calls import add_call
 from fxcast.passes.graph.nodes import example
-from fxcast.passes.graph.origin import mark, origin_of
 from fxcast.passes.graph.roles import mark_parameters
 from fxcast.passes.verdicts import Verdict
 from fxcast.passes.weights.forms import Form, Matrix
@@ -64,23 +63,8 @@ class Editor:
         compat.mark_static_input(node)
         return node
 
-    def add(
-        self, call: fx.Node, target: str | Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> fx.Node:
-        """A call of a method or a function, as a part of what `call` did."""
-        kind = "call_method" if isinstance(target, str) else "call_function"
-        with self.graph.inserting_before(call):
-            node = self.graph.create_node(kind, target, args, kwargs)
-        node.meta.update(call.meta)
-        mark(node, origin_of(call)._replace(codes="", may_cast=False))
-        (first, *rest), named = fx.map_arg((args, kwargs), example)
-        with compat.faking_with(first):
-            function = getattr(type(first), target) if isinstance(target, str) else target
-            node.meta["example_value"] = function(first, *rest, **named)
-        return node
-
     def cast(self, call: fx.Node, node: fx.Node, dtype: torch.dtype) -> fx.Node:
-        return node if example(node).dtype == dtype else self.add(call, "to", node, dtype)
+        return node if example(node).dtype == dtype else add_call(call, "to", node, dtype)
 
     def replace(self, call: fx.Node, result: fx.Node) -> None:
         """It takes effect at the end, so that what was found about the graph holds until then."""

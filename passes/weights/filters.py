@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from fxcast.passes import compat
 from fxcast.passes.context import Context
+from fxcast.passes.graph.calls import add_call
 from fxcast.passes.graph.nodes import example
 from fxcast.passes.runtime.kept_ops import KEPT_CONVOLUTION
 from fxcast.passes.weights.editor import Editor
@@ -59,11 +60,11 @@ def keep_filters(editor: Editor, call: fx.Node, of: Convolution, context: Contex
     bias, x = rest[0] if rest else None, editor.cast(call, of.input, dtype)
     if packing:
         x = editor.cast(call, x, packing.dtype)
-        result = editor.add(call, KEPT_CONVOLUTION, x, weight, bias, *packing.geometry, layout)
+        result = add_call(call, KEPT_CONVOLUTION, x, weight, bias, *packing.geometry, layout)
         result = editor.cast(call, result, dtype)
     else:
-        result = editor.add(call, torch.conv2d, x, weight, bias, *of[3:])
-        result = editor.add(call, "contiguous", result, memory_format=layout)
+        result = add_call(call, torch.conv2d, x, weight, bias, *of[3:])
+        result = add_call(call, "contiguous", result, memory_format=layout)
     editor.replace(call, result)
 
 

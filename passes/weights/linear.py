@@ -11,6 +11,7 @@ from fxcast.codegen.cpu.packed import LONGEST_INT32_SUM
 from fxcast.codegen.products.table import why_emulated, why_slow
 from fxcast.codegen.quant.scheme import INT4, WEIGHT_SCHEMES, Scheme, scheme_for
 from fxcast.passes.context import Context
+from fxcast.passes.graph.calls import add_call
 from fxcast.passes.graph.nodes import example
 from fxcast.passes.graph.origin import origin_of
 from fxcast.passes.graph.roles import ROUTER
@@ -127,17 +128,17 @@ def keep_matrix(editor: Editor, group: list[Linear], choice: Choice) -> None:
     bias, columns = rest[0] if rest else None, sum(one.shape[0] for one in group)
     rows = editor.cast(first.call, first.rows, form.dtype)
     if is_plain:
-        result = editor.add(first.call, F.linear, rows, weight, bias)
+        result = add_call(first.call, F.linear, rows, weight, bias)
     else:
         how = columns, bool(form.scheme and form.scheme.hadamard), choice.quantizes_from
-        result = editor.add(first.call, KEPT_PRODUCT, rows, weight, scales, factors, bias, *how)
+        result = add_call(first.call, KEPT_PRODUCT, rows, weight, scales, factors, bias, *how)
     if means:
-        result = editor.add(first.call, plus_means, result, rows, means)
+        result = add_call(first.call, plus_means, result, rows, means)
     start = 0
     for one in group:
         own = result
         if len(group) > 1:
-            own = editor.add(one.call, "narrow", result, -1, start, one.shape[0])
-            own = editor.add(one.call, "clone", own, memory_format=torch.contiguous_format)
+            own = add_call(one.call, "narrow", result, -1, start, one.shape[0])
+            own = add_call(one.call, "clone", own, memory_format=torch.contiguous_format)
         editor.replace(one.call, own)
         start += one.shape[0]

@@ -11,6 +11,7 @@ from fxcast.codegen.custom_ops import define
 from fxcast.passes import compat
 from fxcast.passes.compat import aten
 from fxcast.passes.runtime.kept_ops import KEPT_PRODUCT, by_stack
+from fxcast.passes.runtime.narrow_products import multiply
 from fxcast.passes.weights.coded import Coded, plus_means
 
 _PRODUCT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -104,7 +105,7 @@ class ShrunkWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        for handle in (_alike, _by_codes, _by_stack, compat.decomposed):
+        for handle in (_alike, _by_codes, _across, _by_stack, compat.decomposed):
             if (result := handle(op, args, kwargs)) is not NotImplemented:
                 return result
         return _by_values(op, args, kwargs)
@@ -234,6 +235,16 @@ def _by_codes(op: Any, args: Any, kwargs: Any) -> Any:
     return result + bias[0] if bias else result
 
 
+def _across(op: Any, args: Any, kwargs: Any) -> Any:
+    """A product that sums over the weight's outputs, as backward's does."""
+    if op not in (aten.mm.default, aten.bmm.default) or kwargs:
+        return NotImplemented
+    rows, weight = args
+    if not _can_multiply(rows, weight, is_transposed=False) or weight.shown.stack:
+        return NotImplemented
+    return _ACROSS(rows, *weight.coded, weight.shown.depth)
+
+
 def _by_stack(op: Any, args: Any, kwargs: Any) -> Any:
     if op.name() not in _STACKED or any(one is not None for one in (*args[3:], *kwargs.values())):
         return NotImplemented
@@ -247,11 +258,11 @@ def _by_stack(op: Any, args: Any, kwargs: Any) -> Any:
     return by_stack(rows, *weight.coded[:3], ends=ends, columns=weight.shown.outputs)
 
 
-def _can_multiply(rows: Tensor, weight: object) -> bool:
-    if not (isinstance(weight, ShrunkWeight) and weight.shown.is_transposed) or _is_ours(rows):
+def _can_multiply(rows: Tensor, weight: object, is_transposed: bool = True) -> bool:
+    if not isinstance(weight, ShrunkWeight) or weight.shown.is_transposed != is_transposed:
         return False
-    fits = rows.shape[-1] == weight.shown.depth and rows.device == weight.device
-    return fits and rows.dtype == weight.dtype in _PRODUCT_DTYPES
+    fits = rows.shape[-1] == weight.shape[-2] and rows.device == weight.device
+    return fits and rows.dtype == weight.dtype in _PRODUCT_DTYPES and not _is_ours(rows)
 
 
 def _is_ours(value: object) -> bool:
@@ -291,6 +302,21 @@ _ROWS = define(
     lambda *args: args[0].new_empty((args[-3].shape[0], args[-2]), dtype=args[-1]),
     torch.Tag.needs_contiguous_strides,
 )
+
+
+def _product_across(rows: Tensor, *args: Any) -> Tensor:
+    *parts, depth = args
+    return multiply(rows, Coded(*parts).decoded(slice(0, rows.shape[-1]), depth, rows.dtype))
+
+
+_ACROSS = define(
+    "shrunk_across(Tensor rows, Tensor codes, Tensor scales, Tensor? factors, Tensor? means,"
+    " int depth) -> Tensor",
+    _product_across,
+    lambda rows, *rest: rows.new_empty((*rows.shape[:-1], rest[-1])),
+    torch.Tag.needs_contiguous_strides,
+)
+"""One op, so that no graph can keep the wide weight, or make it early."""
 
 INLINED = {_ROWS: _values_of_rows}
 """For a tracer whose graph will be compiled, so that a lookup is one fused kernel."""

@@ -6,6 +6,7 @@ from torch import fx
 
 from fxcast.codegen.quant.scheme import WEIGHT_SCHEMES
 from fxcast.passes.context import Context
+from fxcast.passes.graph.calls import add_call
 from fxcast.passes.graph.nodes import example
 from fxcast.passes.graph.origin import call_name
 from fxcast.passes.runtime.kept_ops import STACK_MULTIPLE, by_stack
@@ -39,5 +40,5 @@ def keep_stack(editor: Editor, call: fx.Node, context: Context) -> bool:
         return False
     codes, scales, *factors = editor.request(call, choice.form, (tall, None), choice.why)
     operands = editor.cast(call, rows, choice.form.dtype), codes, scales, next(iter(factors), None)
-    editor.replace(call, editor.add(call, by_stack, *operands, ends=ends, columns=columns))
+    editor.replace(call, add_call(call, by_stack, *operands, ends=ends, columns=columns))
     return True

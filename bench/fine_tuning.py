@@ -1,0 +1,114 @@
+"""All the memory of a fine-tuning step of SmolLM2, and its time: python -m bench.fine_tuning
+
+A step has 2,048 tokens, and includes the optimizer. Each contender compiles a function that gives
+only the loss. The first of each group is stock Inductor.
+"""
+
+import argparse
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import peft
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+import fxcast
+from bench.memory import peak_bytes
+from bench.prose import SMOL, prose_windows
+from bench.settings import describe_machine, keep_freed_memory
+from bench.timing import measure
+
+_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Recipe:
+    backend: str = "fxcast"
+    options: dict[str, Any] = field(default_factory=dict)
+    base: str | None = None
+    """The format of the frozen weights under LoRA. Without one, all weights train."""
+    has_narrow_moments: bool = False
+
+    def model(self) -> nn.Module:
+        dtype = torch.bfloat16 if self.base else torch.float32
+        model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype)
+        if self.base not in (None, "bf16"):
+            fxcast.shrink(model, self.base)
+        adapters = peft.LoraConfig(r=8, target_modules="all-linear")
+        return peft.get_peft_model(model, adapters) if self.base else model
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        from torchao.optim import AdamW8bit
+
+        trained, rate = [one for one in model.parameters() if one.requires_grad], 1e-4
+        if self.has_narrow_moments:
+            return AdamW8bit(trained, rate)
+        return torch.optim.AdamW(trained, 10 * rate if self.base else rate, fused=True)
+
+
+RECIPES = {
+    "full-inductor": Recipe("inductor"),
+    "full-no-option": Recipe(),
+    "full-int8": Recipe("fxcast", {"matmul": "int8", "activations": "int8"}, None, True),
+    "lora-inductor": Recipe("inductor", base="bf16"),
+    "lora-int4": Recipe("fxcast", {"activations": "int8"}, "int4"),
+}
+
+
+def _bytes(tensors: Any) -> int:
+    def of(one: Tensor) -> int:
+        if is_traceable_wrapper_subclass(one):
+            return _bytes(getattr(one, name) for name in one.__tensor_flatten__()[0])
+        return one.nbytes
+
+    return sum(map(of, filter(torch.is_tensor, tensors)))
+
+
+def _prepared(recipe: Recipe, ids: Tensor) -> tuple[Callable[[], None], list[int]]:
+    """Its step, and the bytes of the weights, of the moments and of the step's peak."""
+    model = recipe.model().to(ids.device).train()
+    optimizer = recipe.optimizer(model)
+
+    @torch.compile(backend=recipe.backend, options=recipe.options, dynamic=False)
+    def loss(model: nn.Module, ids: Tensor) -> Tensor:
+        return model(input_ids=ids, labels=ids, use_cache=False).loss
+
+    def step() -> None:
+        with torch.autocast(ids.device.type, torch.bfloat16):
+            result = loss(model, ids)
+        result.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()
+    gc.collect()
+    moments = _bytes(one for state in optimizer.state.values() for one in state.values())
+    return step, [_bytes(model.parameters()), moments, peak_bytes(step, ids.device.type)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipes", nargs="*", choices=[[], *RECIPES], metavar="RECIPE")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    keep_freed_memory()
+    transformers.logging.set_verbosity_error()
+    torch._dynamo.config.recompile_limit = 64
+    print(describe_machine(arguments.device))
+    ids = prose_windows(SMOL).flatten()[None, :_TOKENS].to(arguments.device)
+    prepared = {name: _prepared(RECIPES[name], ids) for name in arguments.recipes or RECIPES}
+    steps = {name: step for name, (step, _) in prepared.items()}
+    timings = measure(steps, rounds=arguments.rounds, warm_up=False)
+    print("| | weights | moments | the step's peak | all | time |", "|---" * 6 + "|", sep="\n")
+    for name, (_, sizes) in prepared.items():
+        cells = name, *(size >> 20 for size in (*sizes, sum(sizes))), timings[name]
+        print("|", " | ".join(map(str, cells)), "|")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The vocabulary head, fused with its loss."""
