@@ -32,14 +32,19 @@ class Recipe:
     base: str | None = None
     """The format of the frozen weights under LoRA. Without one, all weights train."""
     has_narrow_moments: bool = False
+    checkpoints: bool = False
 
     def model(self) -> nn.Module:
         dtype = torch.bfloat16 if self.base else torch.float32
         model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype)
         if self.base not in (None, "bf16"):
             fxcast.shrink(model, self.base)
-        adapters = peft.LoraConfig(r=8, target_modules="all-linear")
-        return peft.get_peft_model(model, adapters) if self.base else model
+        if self.base:
+            model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
+        if self.checkpoints:
+            model.gradient_checkpointing_enable()
+            model.disable_input_require_grads()  # as `attach` does
+        return model
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         from torchao.optim import AdamW8bit
@@ -56,6 +61,8 @@ RECIPES = {
     "full-int8": Recipe("fxcast", {"matmul": "int8", "activations": "int8"}, None, True),
     "lora-inductor": Recipe("inductor", base="bf16"),
     "lora-int4": Recipe("fxcast", {"activations": "int8"}, "int4"),
+    "lora-inductor-checkpoints": Recipe("inductor", base="bf16", checkpoints=True),
+    "lora-int4-checkpoints": Recipe(base="int4", checkpoints=True),
 }
 
 
@@ -99,6 +106,7 @@ def main() -> None:
     keep_freed_memory()
     transformers.logging.set_verbosity_error()
     torch._dynamo.config.recompile_limit = 64
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True  # as `attach` does
     print(describe_machine(arguments.device))
     ids = prose_windows(SMOL).flatten()[None, :_TOKENS].to(arguments.device)
     prepared = {name: _prepared(RECIPES[name], ids) for name in arguments.recipes or RECIPES}

@@ -99,25 +99,12 @@ def _fine_tune(recipe: str, seed: int, steps: int = 30) -> float:
     return _mean_loss(model, held_out)
 
 
-def _vision_model(name: str, recipe: str) -> tuple[nn.Module, Callable[[], Tensor]]:
-    torch.manual_seed(0)
-    images, labels = torch.randn(4, 3, 224, 224), torch.arange(4)
+def _gradient(recipe: str, name: str) -> Tensor:
     if name == "ViT":
+        torch.manual_seed(0)
         vit = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
         model = _in_recipe(vit.eval(), recipe)
-        return model, lambda: model(images, labels=labels).loss
-    import timm
-
-    resnet = timm.create_model("resnet18.a1_in1k", pretrained=True).train()
-    _in_recipe(nn.ModuleList([resnet]), recipe)  # as one block
-    model = _UnderAutocast(resnet)
-    return model, lambda: nn.functional.cross_entropy(model(images), labels)
-
-
-def _gradient(recipe: str, name: str) -> Tensor:
-    if name in ("ViT", "ResNet-18"):
-        model, loss = _vision_model(name, recipe)
-        loss().backward()
+        model(torch.randn(4, 3, 224, 224), labels=torch.arange(4)).loss.backward()
     else:
         model, training, _ = _language_model(name, recipe)
         _loss(model, training[20 : 20 + _BATCH]).backward()
@@ -125,7 +112,7 @@ def _gradient(recipe: str, name: str) -> Tensor:
 
 
 def _compare_gradients(recipes: Sequence[str]) -> None:
-    for name in (GPT2, SMOL, _BERT, "ViT", "ResNet-18"):
+    for name in (GPT2, SMOL, _BERT, "ViT"):
         plain = _gradient("bf16", name).double()
         errors = {one: (_gradient(one, name) - plain).norm() / plain.norm() for one in recipes}
         print(name, *(f"{one} {error:.1%}" for one, error in errors.items()), sep=", ", flush=True)

@@ -226,3 +226,17 @@ def fakes_beside(inputs: Sequence[Any], tensors: Sequence[torch.Tensor]) -> list
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks)
+
+
+def drop_idle_input_hooks(model: torch.nn.Module) -> None:
+    """transformers has embeddings require a gradient, which only reentrant checkpoints need.
+
+    If they are frozen that breaks the graph, and each function around it returns its results.
+    """
+    ways = [getattr(one, "_gradient_checkpointing_func", None) for one in model.modules()]
+    if {getattr(one, "keywords", {}).get("use_reentrant") for one in ways if one} != {False}:
+        return
+    for module in model.modules():
+        for key, hook in list(module._forward_hooks.items()):
+            if ".enable_input_require_grads." in getattr(hook, "__qualname__", ""):
+                del module._forward_hooks[key]

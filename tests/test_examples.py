@@ -40,3 +40,9 @@ def test_the_chat_answers():
     assert "Paris" in subprocess.check_output(
         command, input="What is the capital of France?", text=True
     )
+
+
+@pytest.mark.long
+def test_the_tuned_model_gives_the_answer_that_it_was_taught(tmp_path):
+    command = [sys.executable, EXAMPLES / "fine_tune.py"]
+    assert "A compiler for mixed" in subprocess.check_output(command, cwd=tmp_path, text=True)

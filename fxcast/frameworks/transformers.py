@@ -93,6 +93,7 @@ class Attachment(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         self.compile()
+        compat.drop_idle_input_hooks(self._trainer.model)
         wrapped: Any = self._trainer.model_wrapped
         if self._wire is not None and wrapped is not self._compressed:
             self.handle = compress_unless_alone(wrapped, self._wire, **self._settings)

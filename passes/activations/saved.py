@@ -20,6 +20,7 @@ from fxcast.codegen.quant.reference import from_codes
 from fxcast.codegen.quant.scheme import SCHEMES, Scheme
 from fxcast.passes.activations.blocks import Blocks
 from fxcast.passes.activations.savable import Savable
+from fxcast.passes.activations.saving_costs import why_no_gain
 from fxcast.passes.activations.tolerance import FLAT_BELOW, needs
 from fxcast.passes.context import Context
 from fxcast.passes.decision import Decision, decide
@@ -35,6 +36,8 @@ from fxcast.passes.verdicts import Verdict
 def saved(halves: Halves, context: Context) -> list[Decision]:
     if not context.options.activations:
         return []
+    if why := why_no_gain(halves.forward):
+        return [Decision(Verdict.DECLINED, "activations saved as they are", why)]
     need_of, savable = needs(halves.backward), Savable(halves.forward, context)
     returned = [one for one in halves.results()[: halves.first_saved] if isinstance(one, fx.Node)]
     alive = {*halves.forward.find_nodes(op="placeholder"), *map(nodes.base_of, returned)}

@@ -16,10 +16,26 @@ from fxcast.passes.graph.nodes import value
 from fxcast.passes.matmul.lowering import is_quantizing
 
 
+def why_no_gain(graph: fx.Graph) -> str | None:
+    """For a joint graph or a forward. A ResNet would take longer, for no lower a peak."""
+    products = [one for one in graph.nodes if one.target in nodes.MATRIX_OPS]
+    sizes = {one: nodes.elements(one) for one in products if not nodes.is_backward(one)}
+    normed = sum(size for one, size in sizes.items() if _is_batch_normed(one))
+    if 2 * normed <= sum(sizes.values()):
+        return None
+    return "most of this graph is convolutions and batch norms, whose peak 8 bits do not lower"
+
+
+def _is_batch_normed(node: fx.Node) -> bool:
+    names = map(compat.eager_op_name, nodes.readers(node))
+    is_normed = any("batch_norm" in one and "no_training" not in one for one in names)
+    return is_normed and node.target is aten.convolution.default
+
+
 @contextlib.contextmanager
 def with_new_sizes(joint: fx.Graph, context: Context) -> Iterator[None]:
     """Has the partitioner weigh each tensor by what it will take, if it is saved."""
-    if not context.options.activations or "saved" in context.options.disable:
+    if not context.options.activations or "saved" in context.options.disable or why_no_gain(joint):
         yield
         return
     savable = Savable(joint, context)

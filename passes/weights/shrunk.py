@@ -93,6 +93,12 @@ class ShrunkWeight(Tensor):
         codes = "int4" if self.coded.has_words else self.coded.codes.dtype
         return f"ShrunkWeight(size={tuple(self.shape)}, dtype={self.dtype}, codes={codes})"
 
+    def _stable_hash_for_caching(self) -> str:
+        """What AOTAutograd's cache knows it by."""
+        tensors = (one for one in (self, *self.coded) if one is not None)
+        layouts = [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors]
+        return f"{self.__tensor_flatten__()} {layouts}"
+
     def __tensor_flatten__(self) -> tuple[list[str], View]:
         return [name for name, part in self.coded._asdict().items() if part is not None], self.shown
 

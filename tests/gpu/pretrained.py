@@ -14,7 +14,7 @@ import torch
 import transformers
 from torch import nn
 
-from bench.quality import SMOL, prose_windows
+from bench.prose import SMOL, prose_windows
 from tests import recipes
 from tests.eager import amp, relative_error
 from tests.gpu.fixtures import on_gpu

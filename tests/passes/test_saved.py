@@ -137,9 +137,9 @@ def test_views_share_one_copy(name, dynamic):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_residual_block_halves_its_bytes(layout):
+def test_a_stack_of_convolutions_halves_its_bytes(layout):
     def block():
-        return nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()
+        return nn.Conv2d(8, 8, 3, padding=1), nn.ReLU()
 
     model, x = nn.Sequential(*block(), *block(), nn.Conv2d(8, 2, 1)), torch.randn(4, 8, 32, 32)
 
@@ -152,6 +152,14 @@ def test_a_residual_block_halves_its_bytes(layout):
     (before, want), (after, got) = map(bytes_and_gradients, (None, "int8"))
     assert after < 0.6 * before
     assert_same(got, want, 0.02)
+
+
+def test_batch_normed_convolutions_are_left_alone():
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 2, 1))
+    x = torch.randn(4, 8, 32, 32)
+    (want, _), (got, decisions) = (run(model, [x], name) for name in (None, "int8"))
+    assert not any(one.schemes for one in decisions)
+    assert_same(got, want)
 
 
 @pytest.mark.parametrize("name", ["e4m3", "int8"])
