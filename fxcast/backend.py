@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from fxcast import compat, driver, observer, threads
+from fxcast.idle_options import noting_effects, witness_for
 from fxcast.inductor import compile_with_inductor
 from fxcast.observer import Observer
 from fxcast.options import parse_options, snapshot
@@ -34,14 +35,17 @@ def compile_graph(
     wrappers = [wrapper_for(module) for wrapper_for in observer.wrappers]
     with _observed(module, chosen) as watching:
         compilation = driver.Compilation(context, watching, checks_peers=True)
-        compiled = driver.compile_with(compile_with_inductor, module, example_inputs, compilation)
-    for wrap in wrappers:
+        with noting_effects(module, compilation):
+            compiled = driver.compile_with(
+                compile_with_inductor, module, example_inputs, compilation
+            )
+    for wrap in (watching.counting, *wrappers):
         compiled = wrap(compiled)
     return compiled
 
 
 compile_graph.reset = compat.reset_cuda_graphs  # type: ignore[attr-defined]
-compat.editing_options(compile_graph, snapshot)
+compat.editing_options(compile_graph, snapshot, witness_for)
 
 
 def _observed(

@@ -17,7 +17,15 @@ from fxcast.passes.graph.origin import origin_of
 from fxcast.passes.graph.subgraphs import calls_in
 
 _SOURCE_SUFFIXES = (".py", ".h", ".txt")
-_ONLOOKERS = ("debug", "frameworks", "cli.py", "report.py", "testing.py", "watching.py")
+_ONLOOKERS = (
+    "debug",
+    "frameworks",
+    "cli.py",
+    "idle_options.py",
+    "report.py",
+    "testing.py",
+    "watching.py",
+)
 """No compiled graph depends on these."""
 
 

@@ -1,5 +1,6 @@
 """The `fxcast` command. It imports torch only to run a program, so that help is instant."""
 
+import json
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -13,10 +14,10 @@ from fxcast.debug.data import VERSION, Data
 from fxcast.debug.errors import InputError
 from fxcast.debug.invocation import BAD_INPUT, Invocation, own_stream, progress
 from fxcast.debug.plan_output import PlanOutput
-from fxcast.debug.record.folder import rank, read_dump, reading
+from fxcast.debug.record.folder import DumpFolder, rank, read_dump, reading
 from fxcast.debug.run.program import Program
 from fxcast.debug.text import line, show
-from fxcast.debug.views import comms, diff, explanation, lint, numerics, stages, tuning
+from fxcast.debug.views import comms, comparison, diff, explanation, lint, numerics, stages, tuning
 from fxcast.debug.views.page import write_page
 from fxcast.plan_file import format_named
 
@@ -26,7 +27,7 @@ _EXIT_CODES = (
 )
 
 app = typer.Typer(
-    help="Dump, explain and debug the precision of an unmodified PyTorch script.",
+    help="Compare, explain and debug the precision of an unmodified PyTorch script.",
     epilog=f"Example: fxcast numerics --steps 3 train.py --lr 0.1\n\n{_EXIT_CODES}",
     add_completion=False,
     no_args_is_help=True,
@@ -52,6 +53,7 @@ Steps = Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after 
 Autocast = Annotated[
     str | None, typer.Option(metavar="DTYPE", help="bf16 or fp16, for a .pt2 file or a factory.")
 ]
+LossBudget = Annotated[str, typer.Option(metavar="PERCENT", help="By how much the loss may rise.")]
 
 
 def _command(name: str, example: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -60,6 +62,59 @@ def _command(name: str, example: str) -> Callable[[Callable[..., None]], Callabl
     return app.command(
         name, epilog=f"Example: {example}\n\n{_EXIT_CODES}", context_settings=settings
     )
+
+
+@_command("compare", """fxcast compare --options '{"matmul": "int8"}' train.py""")
+def _compare(
+    target: Target,
+    options: Annotated[
+        list[str] | None,
+        typer.Option(metavar="JSON", help="A candidate, in the place of the usual. It may repeat."),
+    ] = None,
+    steps: Annotated[int, typer.Option(min=4, metavar="N", help="Run each for N steps.")] = 20,
+    max_loss_increase: LossBudget = "0.5%",
+    max_output_change: Annotated[
+        str, typer.Option(metavar="PERCENT", help="The same for the outputs, if there is no loss.")
+    ] = "5%",
+    is_module: IsModule = False,
+    as_json: AsJson = False,
+    output: Output = None,
+    autocast: Autocast = None,
+) -> None:
+    """What fxcast gains and costs on your own script, and the options to use."""
+    invocation, program = Invocation(as_json), Program(target[0], target[1:], is_module, autocast)
+    if not is_module and Path(target[0]).is_dir():
+        run = invocation.obtain(target, is_module, autocast, output, None)
+    else:
+        if rank() is not None:
+            raise InputError("compare measures one process; run it without torchrun")
+        program.check()
+        shares = _share(max_loss_increase), _share(max_output_change, "--max-output-change")
+        own = [_options(one) for one in options or ()]
+        folder = DumpFolder(output) if output else None
+        from fxcast.debug.compare.comparison import Budget, compare
+
+        found = compare(program, own, steps, Budget(*shares))
+        run = {"version": VERSION, "graphs": [], "comparison": found}
+        if folder:
+            folder.add_all(run)
+    invocation.finish(lambda: comparison.as_data(run), lambda: comparison.as_text(run))
+
+
+def _options(text: str) -> Data:
+    from fxcast.options import parse_options
+
+    try:
+        options = json.loads(text)
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):
+        raise InputError(f"""--options takes JSON such as '{{"matmul": "int8"}}', not {text!r}""")
+    try:
+        parse_options(None, options)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(str(error).removeprefix("fxcast: ")) from None
+    return options
 
 
 @_command("dump", "fxcast dump --stage simplify --module encoder -o dump/ train.py")
@@ -156,9 +211,7 @@ def _tune(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="The plan to write.")
     ] = Path("plan.json"),
-    max_loss_increase: Annotated[
-        str, typer.Option(metavar="PERCENT", help="By how much the loss may rise.")
-    ] = "0.5%",
+    max_loss_increase: LossBudget = "0.5%",
     batches: Annotated[
         int, typer.Option(min=1, metavar="N", help="Measure on the first N batches.")
     ] = 16,
@@ -166,6 +219,12 @@ def _tune(
         str | None,
         typer.Option(metavar="NAME", help="e4m3, int8 or mxfp8. By default the device's own."),
     ] = None,
+    of_weights: Annotated[
+        bool, typer.Option("--weights", help="Plan int4, int8 and 16-bit weights, for serving.")
+    ] = False,
+    times: Annotated[
+        bool, typer.Option("--timing/--no-timing", help="Compile the plan, and time it.")
+    ] = True,
     is_module: IsModule = False,
     as_json: AsJson = False,
     autocast: Autocast = None,
@@ -175,6 +234,8 @@ def _tune(
     if rank() is not None:
         raise InputError("tune measures one process; run it without torchrun")
     program.check()
+    if of_weights and format:
+        raise InputError("--weights chooses each module's format itself; leave --format out")
     budget, file = _share(max_loss_increase), PlanOutput(output)
     from fxcast.codegen.quant.scheme import SCHEMES
 
@@ -183,15 +244,17 @@ def _tune(
     except ValueError as error:
         raise InputError(str(error).removeprefix("fxcast: ")) from None
     from fxcast.debug.tune.search import tune
+    from fxcast.debug.tune.speed import speed_of
 
-    data = tune(program, budget, batches, format, progress)
-    file.write(data["precision"])
-    invocation.finish(lambda: data, lambda: [*tuning.as_text(data), *file.how_to_use()])
+    data = tune(program, budget, batches, format, of_weights, progress)
+    file.write(plan := data["precision"])
+    data["speed"] = speed_of(program, plan, of_weights) if times and plan else None
+    invocation.finish(lambda: data, lambda: [*tuning.as_text(data), *file.how_to_use(of_weights)])
 
 
-def _share(percent: str) -> float:
+def _share(percent: str, option: str = "--max-loss-increase") -> float:
     if not (found := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*", percent)):
-        raise InputError(f"--max-loss-increase takes a percentage such as 0.5%, not {percent!r}")
+        raise InputError(f"{option} takes a percentage such as 0.5%, not {percent!r}")
     return float(found[1]) / 100
 
 

@@ -84,9 +84,12 @@ def wrap_dynamos_ops(around: Callable[[object, fx.Node, Callable[[], Any]], Any]
     dynamo_utils.run_node = wrapped
 
 
-def editing_options(backend: object, edit: Callable[[Any], Any]) -> None:
+def editing_options(
+    backend: object, edit: Callable[[Any], Any], context_for: Callable[[Any], Any]
+) -> None:
     """From now on, `torch.compile` keeps `edit(options)` for `backend`.
 
+    Each compiled call runs inside a result of `context_for(options)`, unless that is None.
     That holds for a call that is loading the backend just now, too.
     """
     optimize = torch._dynamo.optimize
@@ -96,6 +99,8 @@ def editing_options(backend: object, edit: Callable[[Any], Any]) -> None:
         chosen: Any = kwargs.get("backend")
         if getattr(chosen, "compiler_fn", None) is backend and "options" in chosen.kwargs:
             chosen.kwargs["options"] = edit(chosen.kwargs["options"])
+            if context := context_for(chosen.kwargs["options"]):
+                chosen.backend_ctx_ctor = context
         return optimize(*args, **kwargs)
 
     torch._dynamo.optimize = optimize_with_edited_options
@@ -172,6 +177,18 @@ def running_every_pass() -> Iterator[None]:
 def frame_locals() -> Mapping[str, object]:
     """The variables of the frame that Dynamo is compiling, as they were when it was entered."""
     return InstructionTranslator.current_tx().output.local_scope
+
+
+def frame_module() -> torch.nn.Module | None:
+    """The module whose method Dynamo is compiling, if it is."""
+    try:
+        variables = frame_locals()
+    except AttributeError:  # as in `aot_compile`
+        return None
+    # For one of torch's own modules, Dynamo traces a wrapper of `fn`.
+    given = variables.get("self", variables.get("fn"))
+    module = given if isinstance(given, torch.nn.Module) else getattr(given, "__self__", None)
+    return module if isinstance(module, torch.nn.Module) else None
 
 
 def child_of(parent: torch.nn.Module, name: str) -> torch.nn.Module | None:

@@ -1,7 +1,8 @@
 """Takes one of Dynamo's graphs through every level of passes, for the backend and for previews."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -48,11 +49,14 @@ class Compilation:
     observer: Observer
     checks_peers: bool = False
     """Whether other ranks compile too, which they do not for a preview."""
+    heard: defaultdict[str, list[Decision]] = field(default_factory=lambda: defaultdict(list))
+    """The decisions of each pass that has run, but for those on casts."""
 
     def run_phase(self, phase: str, graph: fx.Graph | Halves) -> None:
         self.observer.start(phase, graph)
         for name, decisions in pipeline.run(graph, LEVELS[phase], self.context):
             self.observer.add(phase, name, graph, decisions)
+            self.heard[name] += [one for one in decisions if not one.cast]
         if phase == "joint" and self.checks_peers and isinstance(graph, fx.Graph):
             _check_peers(graph, self.context.options)
         self.observer.finish(phase, graph)

@@ -42,7 +42,7 @@ def unwrapped(name: str) -> str:
     return ".".join(step for step in name.split(".") if step and step not in _WRAPPERS)
 
 
-def _models() -> list[nn.Module]:
+def models() -> list[nn.Module]:
     """The modules that no other one holds."""
     modules = [one for one in all_modules() if not isinstance(one, fx.GraphModule)]
     held = {id(child) for one in modules for child in one.children()}
@@ -51,10 +51,10 @@ def _models() -> list[nn.Module]:
 
 def model_finder() -> Callable[[Tensor], list[nn.Module]]:
     """Gives the models that hold a parameter. It searches for them once, and only if asked."""
-    owned = functools.cache(lambda: [(one, set(map(id, one.parameters()))) for one in _models()])
+    owned = functools.cache(lambda: [(one, set(map(id, one.parameters()))) for one in models()])
     return lambda parameter: [model for model, ids in owned() if id(parameter) in ids]
 
 
 def parameter_names() -> dict[int, str]:
     """The name of every parameter in the outermost module that holds it, by `id`."""
-    return {id(one): unwrapped(name) for root in _models() for name, one in root.named_parameters()}
+    return {id(one): unwrapped(name) for root in models() for name, one in root.named_parameters()}

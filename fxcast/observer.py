@@ -36,3 +36,7 @@ class Observer:
 
     def add_inductor_code(self, phase: str, code: str) -> None:
         """Inductor has generated the forward or the backward."""
+
+    def counting(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """What to call in the place of the compiled graph."""
+        return compiled

@@ -56,7 +56,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     torch.compiler.reset()
     compiled = fn if compat.is_compiled(fn) else torch.compile(fn, backend="fxcast")
-    with explaining() as report, report.coverage.counting():
+    with explaining() as report:
         compiled(*args, **kwargs)
     return report
 
@@ -65,5 +65,5 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 def explaining() -> Iterator[Report]:
     """A report that grows by each graph that fxcast compiles inside the `with` block."""
     coverage = Coverage()
-    with recording() as records, coverage.hearing():
+    with recording() as records, coverage.counting():
         yield Report(records, coverage)

@@ -1,12 +1,14 @@
 """The record of what a pass did to a node, or chose not to do."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
 
 from fxcast.codegen.quant.scheme import Scheme
 from fxcast.passes.graph.autocast_state import Precision
+from fxcast.passes.graph.nodes import is_backward
 from fxcast.passes.graph.origin import origin_of
 from fxcast.passes.verdicts import Reason, Verdict
 
@@ -51,6 +53,9 @@ class Decision:
     """Before and after."""
     schemes: tuple[Scheme, ...] = ()
     """What a lossy change rounds to. A product has one for each operand."""
+    call: str = ""
+    """The name of its call in Dynamo's graph."""
+    is_backward: bool = False
 
     def __str__(self) -> str:
         return f"{self.node}: {self.what}: {self.why}"
@@ -59,4 +64,5 @@ class Decision:
 def decide(node: fx.Node, verdict: Verdict, what: str, why: str, *schemes: Scheme) -> Decision:
     origin = origin_of(node)
     place = node.name, origin.source, origin.module
-    return Decision(verdict, what, why, *place, node.meta.get("fxcast_cast"), schemes=schemes)
+    rest: Any = {"schemes": schemes, "call": origin.node, "is_backward": is_backward(node)}
+    return Decision(verdict, what, why, *place, node.meta.get("fxcast_cast"), **rest)

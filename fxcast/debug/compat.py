@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.callback import callback_handler
 from torch._dynamo.convert_frame import ConvertFrameAssert
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext, tracing
@@ -235,3 +236,28 @@ def trace_and_split(
 def keeping_random_state() -> contextlib.AbstractContextManager[object]:
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     return torch.random.fork_rng(gpus)
+
+
+def call_of(module: torch.nn.Module) -> Callable[..., Any]:
+    """What calling it runs."""
+    return module._compiled_call_impl or module._call_impl
+
+
+def set_call(module: torch.nn.Module, call: Callable[..., Any]) -> None:
+    """Not through `setattr`, which a compiled wrapper would hand on to its model."""
+    vars(module)["_compiled_call_impl"] = call
+
+
+def on_compiling(hear: Callable[[], None]) -> None:
+    """For a forward or a backward, of any backend."""
+    callback_handler.register_start_callback(lambda *_: hear())
+
+
+@contextlib.contextmanager
+def compiling_without_graph_caches() -> Iterator[None]:
+    """For any backend. A report needs that of ours."""
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield

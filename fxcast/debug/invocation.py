@@ -6,11 +6,13 @@ import io
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from fxcast.debug.data import Data
@@ -42,7 +44,7 @@ class Invocation:
         output: Path | None,
         steps: int | None,
         select: Callable[[Data], Data] = lambda run: run,
-        **how: bool,
+        **how: Any,
     ) -> Data:
         """The run that `target` names or makes, saved if that was asked."""
         path = Path(target[0])
@@ -58,8 +60,11 @@ class Invocation:
             program.check()
             folder = DumpFolder(output) if output else None  # before the run, which may be long
             from fxcast.debug.run.gather import gather
+            from fxcast.debug.run.widening import verified
 
             run, self.status = gather(program, steps=steps, progress=progress, **how)
+            if "plan" in run and rank() is None:
+                run["plan"] = verified(run, program, progress)
             try:
                 run = select(run)
             except InputError:
@@ -104,6 +109,20 @@ def _save(run: Data, folder: DumpFolder | None) -> None:
 def progress(message: str) -> None:
     if not rank():
         show([line(f"fxcast: {message}", "dim")], own_stream(2))
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives the function that moves it. Without a terminal there is only the title."""
+    console = Console(file=own_stream(2))
+    if not console.is_terminal:
+        progress(f"running {title}")
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(line(title).plain[:60], total=total)
+        yield lambda done: bar.update(task, completed=done)
 
 
 @functools.cache

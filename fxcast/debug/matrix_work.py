@@ -8,16 +8,20 @@ from torch import Tensor, fx
 
 from fxcast.debug import compat
 from fxcast.passes.compat import example_size
+from fxcast.passes.graph.nodes import example
 from fxcast.passes.graph.origin import call_name
 from fxcast.passes.graph.subgraphs import calls_in
 
 # Which of its tensors has the length of the sums as its last size.
 _LEFT_OPERAND = {
     **dict.fromkeys(("mm", "bmm", "matmul", "linear", "_scaled_mm", "_int_mm", "_grouped_mm"), 0),
+    **dict.fromkeys(("kept_product", "kept_groups", "head"), 0),
     **dict.fromkeys(("addmm", "baddbmm"), 1),
 }
 _CONVOLUTIONS = ("convolution", "conv1d", "conv2d", "conv3d")
-PRODUCTS = frozenset((*_LEFT_OPERAND, *_CONVOLUTIONS, "einsum", "multi_head_attention_forward"))
+_ATTENTION = "multi_head_attention_forward", "_native_multi_head_attention"
+_ENCODER_LAYER = "_transformer_encoder_layer_fwd"
+PRODUCTS = frozenset((*_LEFT_OPERAND, *_CONVOLUTIONS, *_ATTENTION, _ENCODER_LAYER, "einsum"))
 
 
 def matrix_work(name: str, args: Sequence[Any], result: Any) -> int:
@@ -34,23 +38,28 @@ def matrix_work(name: str, args: Sequence[Any], result: Any) -> int:
         return elements * math.prod(shapes[1][1:])
     if name == "einsum":
         return elements * _summed(str(args[0]), shapes)
+    if name == _ENCODER_LAYER:
+        weights = sum(
+            math.prod(one) for one in shapes[1:] if len(one) == 2 and shapes[0][-1] in one
+        )
+        return elements // shapes[0][-1] * weights
     return 4 * elements * shapes[0][-1]  # attention's four projections
 
 
+def call_work(call: fx.Node) -> int:
+    """Of a call of Dynamo's graph, at the sizes that it was compiled for."""
+    if example(call) is None:
+        return 0
+    return matrix_work(call_name(call), fx.map_arg(call.args, example), example(call))
+
+
 def graph_work(module: fx.GraphModule) -> int:
-    """At the sizes that the graph was compiled for."""
-
-    def example(node: fx.Node) -> Any:
-        return node.meta.get("example_value")
-
-    return sum(
-        matrix_work(call_name(call), fx.map_arg(call.args, example), example(call))
-        for call in calls_in(module.graph)
-        if example(call) is not None
-    )
+    return sum(map(call_work, calls_in(module.graph)))
 
 
 def _shape(tensor: Tensor) -> list[int]:
+    if tensor.is_nested:
+        return [tensor.numel() // tensor.size(-1), tensor.size(-1)]
     return list(map(example_size, compat.local(tensor).shape))
 
 

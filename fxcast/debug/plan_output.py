@@ -35,7 +35,11 @@ class PlanOutput:
                 f"cannot write {self._shown}: {error.strerror}; the plan is {plan}"
             ) from None
 
-    def how_to_use(self) -> Iterator[Text]:
-        options = {"precision": str(self._shown)}
+    def how_to_use(self, of_weights: bool = False) -> Iterator[Text]:
+        options = {**({"weights": "int8"} if of_weights else {}), "precision": str(self._shown)}
         yield line(f"Wrote {self._shown}. To use it:")
+        if of_weights:
+            yield line(
+                f"    fxcast.shrink(model, 'int8', precision={options['precision']!r})  # or:"
+            )
         yield line(f"    model = torch.compile(model, backend='fxcast', options={options})", "bold")

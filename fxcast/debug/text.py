@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -66,6 +66,21 @@ def size(count: float) -> str:
             return f"{count:.4g} {unit}"
         count /= 1024
     return f"{count:.4g} GiB"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
+
+
+def shares(parts: Mapping[str, float]) -> str:
+    return ", ".join(f"{share:.0%} {name}" for name, share in parts.items() if share >= 0.005)
+
+
+def in_plain_words(reason: str) -> str:
+    """The first line of one of Dynamo's."""
+    first = reason.strip().partition("\n")[0]
+    plain = "Dynamo cannot trace the next step, so the rest of this function ran in eager"
+    return plain if first == "step_unsupported" else first
 
 
 def show(lines: Iterable[Text], file: TextIO) -> None:

@@ -93,8 +93,8 @@ class Attachment(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         self.compile()
-        compat.drop_idle_input_hooks(self._trainer.model)
         wrapped: Any = self._trainer.model_wrapped
+        compat.drop_idle_input_hooks(wrapped)
         if self._wire is not None and wrapped is not self._compressed:
             self.handle = compress_unless_alone(wrapped, self._wire, **self._settings)
             self._compressed = wrapped

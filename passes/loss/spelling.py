@@ -111,7 +111,7 @@ def layer_before(node: fx.Node) -> Layer | None:
 def _layer_of(call: fx.Node) -> Layer | None:
     given: Any = call.args
     if call.target is F.linear:
-        named = dict(zip(("input", "weight", "bias"), given, strict=False)) | dict(call.kwargs)
+        named: Any = dict(zip(("input", "weight", "bias"), given, strict=False)) | dict(call.kwargs)
         layer = Layer(call, named["input"], named["weight"], False, named.get("bias"))
     elif call.kwargs:
         return None

@@ -9,12 +9,17 @@ from torch import fx
 
 from fxcast.codegen.formats import dtype_name
 from fxcast.debug import compat
+from fxcast.debug.matrix_work import PRODUCTS, call_work
+from fxcast.debug.text import in_plain_words
 from fxcast.passes import compat as graph_compat
 from fxcast.passes.comms.transfer import transfers
+from fxcast.passes.decision import Decision
 from fxcast.passes.graph import nodes
 from fxcast.passes.graph.autocast_state import OFF, Precision, region_depth
 from fxcast.passes.graph.origin import is_torch, origin_of, regions_around, source_line
 from fxcast.passes.graph.subgraphs import subgraphs
+from fxcast.passes.runtime.kept_ops import KEPT_GROUPS, KEPT_PRODUCT
+from fxcast.passes.weights.shrunk import ShrunkWeight
 
 
 def ambient_regions() -> list[str]:
@@ -33,28 +38,54 @@ def graph_break(module: fx.GraphModule, ambient: Precision) -> dict[str, Any] | 
     frames = tuple(frame for frame in found[1] if not is_torch(frame[0]))
     return {
         "source": source_line(frames),
-        "why": found[0].strip().partition("\n")[0],
+        "why": in_plain_words(found[0]),
         "in_region": ambient != OFF or bool(regions_around(frames)),
     }
 
 
 def calls(graph: fx.Graph) -> dict[str, dict[str, Any]]:
     """The calls of a Dynamo graph that give a floating-point tensor, by `_key`."""
-    found = {}
+    found: dict[str, dict[str, Any]] = {}
+    formats: dict[object, str] = {}
     for node in _all_nodes(graph):
         result: Any = node.meta.get("example_value")
         origin = origin_of(node)
         if node.op.startswith("call_") and _is_float(result):
             inputs = [one.meta.get("example_value") for one in node.all_input_nodes]
+            formats[node], work = _format(node, formats), call_work(node)
+            if work < found.get(_key(node), {}).get("work", 0):  # a pass has added a later step
+                continue
             found[_key(node)] = {
                 **{name: getattr(origin, name) for name in ("source", "module", "call")},
                 "precision": str(origin.precision),
-                "forward": dtype_name(result.dtype),
+                "forward": formats[node],
                 "backward": None,
+                "work": work,
                 "elements_in": max(map(_elements, filter(_is_float, inputs)), default=0),
                 "elements_out": _elements(result),
             }
     return found
+
+
+def _format(call: fx.Node, earlier: dict[object, str]) -> str:
+    """That of a product's narrowest operand, and of any other call's result."""
+    origin, dtype = origin_of(call), nodes.example(call).dtype
+    operands = [one for source in call.all_input_nodes for one in nodes.tensors_of(source)]
+    codes = [one.coded.codes.dtype for one in operands if isinstance(one, ShrunkWeight)]
+    codes += [operands[1].dtype] if call.target in (KEPT_PRODUCT, KEPT_GROUPS) else []
+    if codes and call_work(call):
+        return "int4" if codes[0] == torch.int32 else dtype_name(codes[0])
+    if origin.call in PRODUCTS and not call_work(call) and call.args:  # a part of a merged one
+        return earlier.get(call.args[0], dtype_name(dtype))
+    is_planned = dtype.itemsize == 2 and origin.format in ("fp32", "bf16", "fp16")
+    return origin.format if is_planned and call_work(call) else dtype_name(dtype)
+
+
+def add_codes(found: dict[str, dict[str, Any]], decisions: list[Decision]) -> None:
+    """The formats of the products that go to 8 bits."""
+    for one in decisions:
+        if one.schemes and (call := found.get(f"{one.call} {one.module} {one.source}")):
+            call["backward" if one.is_backward else "forward"] = one.schemes[0].name
 
 
 def add_dtypes(found: dict[str, dict[str, Any]], joint: fx.Graph) -> None:

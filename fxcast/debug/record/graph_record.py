@@ -1,8 +1,10 @@
 """What happened to one graph: its text and the decisions after each pass, and its code."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import fx
 
 from fxcast.debug.record import facts, generated
@@ -37,6 +39,7 @@ class GraphRecord(Observer):
     ambient: str = "off"
     ambient_regions: list[str] = field(default_factory=list)
     graph_break: dict[str, Any] | None = None
+    runs: int = 0
 
     def start(self, phase: str, graph: fx.Graph | Halves) -> None:
         self.add(phase, "input", graph, [])
@@ -53,6 +56,8 @@ class GraphRecord(Observer):
             text = f"forward:\n{listing(graph.forward)}\nbackward:\n{listing(graph.backward)}"
             found = [("", ""), *places(graph.forward), ("", ""), *places(graph.backward)]
         self.stages.append(Stage(phase, name, text, found, decisions))
+        if (phase, name) == ("joint", "scaled"):
+            facts.add_codes(self.calls, decisions)
 
     def finish(self, phase: str, graph: fx.Graph | Halves) -> None:
         if isinstance(graph, Halves):
@@ -72,3 +77,10 @@ class GraphRecord(Observer):
 
     def add_inductor_code(self, phase: str, code: str) -> None:
         self.code[f"{phase}-inductor.py"] = generated.without_run_details(code)
+
+    def counting(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*inputs: Any) -> Any:
+            self.runs += 1
+            return compiled(*inputs)
+
+        return torch.compiler.disable(call)  # type: ignore[no-any-return]

@@ -10,6 +10,7 @@ from fxcast import compat
 from fxcast.debug.record import facts
 from fxcast.debug.record.folder import DumpFolder
 from fxcast.debug.record.graph_record import GraphRecord
+from fxcast.debug.record.names import name_modules
 from fxcast.debug.record.summary import summarize
 from fxcast.observer import recordings
 from fxcast.passes.graph.autocast_state import ThreadState
@@ -42,6 +43,7 @@ def recorded(
 ) -> Iterator[GraphRecord]:
     """A record for the graph about to be compiled. A failure keeps it too."""
     folder = None if dump_dir is None else dump_folder(dump_dir)
+    name_modules(module.graph)
     ambient = ThreadState.current().precision
     record = GraphRecord(
         ambient=str(ambient),

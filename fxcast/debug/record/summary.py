@@ -32,6 +32,7 @@ def summarize(record: GraphRecord) -> Data:
     return {
         "ambient": record.ambient,
         "ambient_regions": record.ambient_regions,
+        "runs": record.runs,
         "graph_break": record.graph_break,
         "regions": [_line(one) | _region(one.region) for one in decisions if one.region],
         "ops": list(record.calls.values()),

@@ -1,7 +1,6 @@
 """Runs a program with fxcast in the place of its backend, and gathers the data of the run."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import fx
 from fxcast.backend import compile_graph
 from fxcast.debug import compat
 from fxcast.debug.data import Data
+from fxcast.debug.run.adoption import Adoption
 from fxcast.debug.run.observation import Observation
 from fxcast.debug.run.peers import with_peers
 from fxcast.debug.run.preview import preview_on_cuda
@@ -18,7 +18,6 @@ from fxcast.debug.run.program import Program
 from fxcast.debug.run.training import Training
 from fxcast.debug.watch.shadow import shadowed
 from fxcast.options import parse_options
-from fxcast.passes.graph.origin import is_torch
 from fxcast.plan_file import read_plan
 
 Backend = Callable[..., Callable[..., Any]]
@@ -31,9 +30,13 @@ def gather(
     watch_values: bool = False,
     plans: bool = False,
     on_cuda: bool = False,
+    precision: Mapping[str, str] | None = None,
     progress: Callable[[str], None],
 ) -> tuple[Data, int]:
-    """The run, and the program's exit status. This changes torch for the rest of the process."""
+    """The run, and the program's exit status. This changes torch for the rest of the process.
+
+    With `precision` the program follows that plan, and is compiled if it compiles nothing.
+    """
     training = Training(steps)
     observation, traffic = Observation(training, watch_values, plans), _watch_traffic()
     training.on_step.append(lambda _: _report_step(training.steps + 1, progress))
@@ -49,7 +52,18 @@ def gather(
         with compat.without_modes():
             return count(backend(module, inputs, **options))
 
-    _take_over_compile(fxcast)
+    def edit(given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("backend", "inductor") not in ("inductor", "fxcast"):
+            given |= {"mode": None, "options": None}  # they are that backend's
+        if precision is not None:
+            options = {**(given.get("options") or {}), "precision": precision}
+            given |= {"mode": None, "options": options}
+        return given | {"backend": fxcast}
+
+    adoption = Adoption(edit, training)
+    adoption.take_over_compile()
+    if precision is not None:
+        adoption.find_models(compiles=True)
     with observation.running():
         status = program.run()
     run = observation.to_dict() | {"comms": traffic()}
@@ -89,22 +103,3 @@ def _preview(
         reason = str(error).strip().partition("\n")[0]
         progress(f"this graph cannot be traced for a GPU on this machine: {reason}")
     return module.forward
-
-
-def _take_over_compile(backend: Backend) -> None:
-    original = torch.compile
-
-    @functools.wraps(original)
-    def compile(model: Any = None, **arguments: Any) -> Any:
-        caller = inspect.stack(0)[1].filename
-        # torch compiles for ends of its own, such as `cond` in eager, but also for Module.compile.
-        if is_torch(caller) and not caller.endswith("module.py"):
-            return original(model, **arguments)
-        if model is None:
-            return functools.partial(compile, **arguments)
-        if arguments.get("backend", "inductor") not in ("inductor", "fxcast"):
-            arguments |= {"mode": None, "options": None}  # they are that backend's
-        arguments["backend"] = backend
-        return original(model, **arguments)
-
-    torch.compile = compile

@@ -39,13 +39,18 @@ class Program:
     arguments: Sequence[str] = ()
     is_module: bool = False
     autocast: str | None = None
+    calls: int = 1
+    """How often a factory's or a file's model is called."""
+
+    @property
+    def is_a_model(self) -> bool:
+        return bool(self._factory()) or self.target.endswith(".pt2")
 
     def check(self) -> None:
         """Raises InputError for what can be seen without running anything."""
-        is_model = self._factory() or self.target.endswith(".pt2")
         if self.autocast and self.autocast not in AUTOCAST_DTYPES:
             raise InputError(f"--autocast takes bf16 or fp16, not {self.autocast!r}")
-        if self.autocast and not is_model:
+        if self.autocast and not self.is_a_model:
             raise InputError(
                 "--autocast is for a .pt2 file or a module:factory; a script sets its own"
             )
@@ -102,16 +107,20 @@ class Program:
     def _call(
         self, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        """One compiled call, and the backward of a result that is a loss."""
+        """Compiled calls, each with the backward of a result that is a loss."""
         import torch
 
         tensors = [one for one in (*args, *kwargs.values()) if isinstance(one, torch.Tensor)]
         dtype = getattr(torch, AUTOCAST_DTYPES[self.autocast]) if self.autocast else None
-        with torch.autocast(tensors[0].device.type if tensors else "cpu", dtype, bool(dtype)):
-            result = torch.compile(model)(*args, **kwargs)
-        loss = getattr(result, "loss", result)
-        if isinstance(loss, torch.Tensor) and loss.requires_grad and loss.dim() == 0:
-            loss.backward()
+        compiled = torch.compile(model)
+        for _ in range(self.calls):
+            with torch.autocast(tensors[0].device.type if tensors else "cpu", dtype, bool(dtype)):
+                result = compiled(*args, **kwargs)
+            loss = getattr(result, "loss", result)
+            if isinstance(loss, torch.Tensor) and loss.requires_grad and loss.dim() == 0:
+                loss.backward()
+            elif self.calls > 1:
+                torch.set_grad_enabled(False)  # so this is inference
 
 
 def _run_script(path: Path) -> None:

@@ -39,7 +39,7 @@ class Training:
         self.on_step: list[Callable[[bool], None]] = []
         """Told whether the scaler skipped the step that ends."""
         self._most_steps = most_steps
-        self._has_optimizer, self._has_gradients = bool(instances_of(Optimizer)), False
+        self.has_optimizer, self._has_gradients = bool(instances_of(Optimizer)), False
         self._depth = 0
 
     @property
@@ -59,7 +59,7 @@ class Training:
             yield
 
     def _optimizer_made(self, call: Callable[[], Any], *_: Any, **__: Any) -> Any:
-        self._has_optimizer = True
+        self.has_optimizer = True
         return call()
 
     def _backward(self, call: Callable[[], Any], tensors: Any, *_: Any, **__: Any) -> Any:
@@ -74,7 +74,7 @@ class Training:
         self._has_gradients = True
         for listener in self.on_gradients if is_outermost else ():
             listener()
-        if is_outermost and not self._has_optimizer:
+        if is_outermost and not self.has_optimizer:
             self._end_step(skipped=False)
         return result
 

@@ -1,9 +1,9 @@
-"""Runs a tape again, with the products of some modules rounded as "precision" would round them."""
+"""Runs a tape again, with some modules rounded as "precision" would round them."""
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,14 +13,30 @@ from fxcast.codegen.quant.reference import rounded
 from fxcast.codegen.quant.scheme import Scheme
 from fxcast.debug import compat
 from fxcast.debug.tune.tape import Recorded, Tape, View, run_quickly
+from fxcast.passes.weights.coded import encode
 
 _Multiplier = Callable[[Recorded, Any], Tensor]
 
 
+class Rounding(NamedTuple):
+    scheme: Scheme
+    of_rows: bool = True
+    """Whether both operands are rounded, and not only the weight."""
+    is_head: bool = False
+
+    def of_weight(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        """With the factors that the rows then take on."""
+        if not self.of_rows:  # as `shrink` does it
+            coded = encode(self.scheme, weight, is_balanced=self.is_head, is_centred=self.is_head)
+            return coded.values(), None
+        factors = factors_for(self.scheme, weight)
+        return rounded(weight / factors, self.scheme), factors
+
+
 class Playback:
-    def __init__(self, tape: Tape, scheme: Scheme) -> None:
-        self._tape, self._scheme = tape, scheme
-        self._rounded_weights: dict[View, tuple[Tensor, Tensor]] = {}
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self._rounded_weights: dict[tuple[View, Rounding], tuple[Tensor, Tensor | None]] = {}
         self._losses = dict(tape.losses)
         # From the last op back: which ones a loss needs, and what each is the last to read.
         self._ops: list[tuple[int, Recorded, set[int]]] = []
@@ -40,17 +56,17 @@ class Playback:
         """Those of a weight by a value that is none, which are what a plan can convert."""
         return (one for _, one, _ in self._ops if self._is_product(one))
 
-    def losses(self, modules: Collection[str | None] = ()) -> list[float]:
+    def losses(self, modules: Mapping[str, Rounding]) -> list[float]:
         def multiply(one: Recorded, args: Any) -> Tensor:
-            if one.module in modules:
-                return self._in_8_bits(one, args)
+            if one.module is not None and one.module in modules:
+                return self._rounded(one, args, modules[one.module])
             return run_quickly(one.op, args, one.kwargs)  # type: ignore[no-any-return]
 
         with torch.no_grad():
             return [loss.item() for loss in self._run(multiply)]
 
-    def sensitivities(self, modules: Collection[str], batches: int) -> Counter[str]:
-        """For each module, the variance that 8 bits in it alone give a batch's relative loss.
+    def sensitivities(self, modules: Mapping[str, Rounding], batches: int) -> Counter[str]:
+        """For each module, the variance that its rounding alone gives a batch's relative loss.
 
         To first order, an error in a row changes the loss by its product with the row's gradient.
         The mean change is of second order, and is proportional to the same sum of squares.
@@ -64,7 +80,7 @@ class Playback:
             result: Tensor = run_quickly(one.op, args, one.kwargs)
             if one.module is not None and one.module in modules:
                 with torch.no_grad():
-                    error = self._in_8_bits(one, args) - result
+                    error = self._rounded(one, args, modules[one.module]) - result
                 result = result if result.requires_grad else result.requires_grad_().clone()
                 result.register_hook(functools.partial(hear, one.module, error))
             return result
@@ -121,15 +137,17 @@ class Playback:
     def _is_weight(self, operand: Any) -> bool:
         return isinstance(operand, View) and operand.memory in self._tape.weights
 
-    def _in_8_bits(self, one: Recorded, args: Any) -> Tensor:
+    def weight_of(self, product: Recorded) -> View:
+        return next(filter(self._is_weight, product.args[-2:]))  # type: ignore[no-any-return]
+
+    def _rounded(self, one: Recorded, args: Any, rounding: Rounding) -> Tensor:
         *bias, left, right = args
         side = int(self._is_weight(one.args[-1]))
         rows, weight = (left, right.T) if side else (right.T, left)
-        if (view := one.args[side - 2]) not in self._rounded_weights:
-            factors = factors_for(self._scheme, weight)
-            self._rounded_weights[view] = rounded(weight / factors, self._scheme), factors
-        weight, factors = self._rounded_weights[view]
-        rows = rounded(rows * factors, self._scheme)
+        if (key := (self.weight_of(one), rounding)) not in self._rounded_weights:
+            self._rounded_weights[key] = rounding.of_weight(weight)
+        weight, factors = self._rounded_weights[key]
+        rows = rows.float() if factors is None else rounded(rows * factors, rounding.scheme)
         matrices = (rows, weight.T) if side else (weight, rows.T)
         result: Tensor = one.op(*(each.float() for each in bias), *matrices, **one.kwargs)
         return result.to(left.dtype)

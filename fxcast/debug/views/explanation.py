@@ -16,6 +16,7 @@ from fxcast.debug.text import (
     table,
     with_layers_alike,
 )
+from fxcast.debug.views import overview
 from fxcast.passes.verdicts import Verdict
 
 _FIRST_SCREEN_ROWS = 4
@@ -34,6 +35,7 @@ def as_data(run: Data) -> Data:
         "version": VERSION,
         "graphs": len(graphs),
         "coverage": run.get("coverage"),
+        **overview.as_data(run),
         "ambient": [graph["ambient"] for graph in graphs],
         "ambient_regions": [graph.get("ambient_regions", []) for graph in graphs],
         "cast_counts": cast_counts(run),
@@ -67,6 +69,7 @@ def as_text(run: Data) -> Iterator[Text]:
         return
     for kind in ("regions", "ops", "casts", "saved", "kept", "rewritten", "skipped"):
         data[kind] = with_layers_alike(data[kind])
+    yield from overview.as_text(data, _totals(data["saved"]))
     yield from _first_screen(data)
     if data["regions"]:
         yield from heading("Autocast regions, as written and as folded")
@@ -116,9 +119,6 @@ def _first_screen(data: Data) -> Iterator[Text]:
     breaks, casts = data["graph_breaks"], data["casts"]
     inside = sum(one["in_region"] for one in breaks)
     yield line(f"Graphs: {data['graphs']}; breaks: {len(breaks)}, {inside} inside a region", "bold")
-    if data["coverage"] and (share := data["coverage"]["compiled_share"]) is not None:
-        yield line(f"Compiled: {share:.0%} of the forward's matrix work", "red" * (share < 0.5))
-        yield from _largest_in_eager(data["coverage"]["in_eager"])
     yield from _left_in_eager(data["coverage"])
     ambient = dict.fromkeys(map(_ambient, data["ambient"], data["ambient_regions"]))
     yield line(f"Caller's autocast: {'; '.join(ambient)}")
@@ -131,12 +131,8 @@ def _first_screen(data: Data) -> Iterator[Text]:
     )
     for title in ("rewritten", "skipped"):
         yield line(f"{title.capitalize()}: {tally([one['what'] for one in data[title]])}")
-    if data["saved"]:
-        yield line("Saved for backward: {} before, {} after".format(*_totals(data["saved"])))
     if data["kept"]:
-        yield line(
-            f"Kept: {size(data['kept_bytes'])}, {tally([one['what'] for one in data['kept']])}"
-        )
+        yield line(f"Weights: {tally([one['what'] for one in data['kept']])}")
     if len(casts) > _FIRST_SCREEN_ROWS:
         yield from heading("Largest casts")
         largest = sorted(casts, key=lambda cast: -cast["bytes"])[:_FIRST_SCREEN_ROWS]
@@ -144,14 +140,6 @@ def _first_screen(data: Data) -> Iterator[Text]:
             (*_place(one), one["conversion"], size(one["bytes"]), one["fate"]) for one in largest
         ]
         yield from table(("source", "module", "cast", "bytes", "fate"), rows)
-
-
-def _largest_in_eager(modules: list[Data]) -> Iterator[Text]:
-    shares = Counter[str]()
-    for one in with_layers_alike(modules):
-        shares[one["module"]] += one["share"]
-    if largest := shares.most_common(_FIRST_SCREEN_ROWS):
-        yield line(f"In eager: {', '.join(f'{name} ({share:.0%})' for name, share in largest)}")
 
 
 def _left_in_eager(coverage: Data | None) -> Iterator[Text]:

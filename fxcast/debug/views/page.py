@@ -6,6 +6,8 @@ from pathlib import Path
 
 from fxcast.debug.data import Data
 from fxcast.debug.errors import InputError
+from fxcast.debug.text import plain_text
+from fxcast.debug.views import comparison
 
 _MARK = '<!doctype html>\n<meta name="generator" content="fxcast report">'
 
@@ -42,6 +44,8 @@ def _page(run: Data) -> str:
         "sources": sources,
         "numerics": run.get("numerics"),
         "coverage": run.get("coverage"),
+        "comparison": run.get("comparison"),
+        "compared": plain_text(comparison.as_text(run)) if "comparison" in run else "",
     }
     # With no "<" in it, nothing of the user's can end the script element. The page then only
     # ever shows it through textContent.

@@ -17,7 +17,7 @@ from torch import Tensor
 from fxcast.codegen.formats import FP16
 from fxcast.debug import compat
 from fxcast.debug.data import Data
-from fxcast.debug.matrix_work import matrix_work
+from fxcast.debug.matrix_work import PRODUCTS, matrix_work
 from fxcast.debug.run.training import Training
 from fxcast.debug.watch.call import floats
 from fxcast.debug.watch.measures import MASKING
@@ -99,9 +99,11 @@ class Planner:
         inner = {
             name: one for name, one in kept.items() if any(lies_within(name, at) for at in wide)
         }
+        work = {name: one / self._work.total() for name, one in (+self._work).items()}
         return {
             "precision": {name: kept[name] for name in kept if name not in inner} | plan | inner,
-            "fp32_share": sum(self._work[name] for name in wide) / max(self._work.total(), 1),
+            "fp32_share": sum(work.get(name, 0) for name in wide),
+            "work": work,
             "uncured": [
                 {"source": source, "module": module}
                 for source, module in dict.fromkeys(
@@ -141,7 +143,7 @@ class Planner:
         here = frozenset([(site.source, site.module)])
         origins = frozenset(place for one in known for place in one.origins) or here
         read = frozenset(place for one in known for place in one.starts)
-        floor = self._floor(arguments)
+        floor = self._floor(op, arguments)
         given = [exact for one, exact in pairs if one.dtype == FP16.dtype]
         is_large = any(largest_above(one, floor) > FP16.largest for one in given)
         starts = (read or here) if is_large else frozenset()
@@ -159,8 +161,10 @@ class Planner:
             self._exact[storage] = _Exact(values, origins, starts)
             self._exact_view(output).copy_(exact if is_large else exact.to(output.dtype))
 
-    def _floor(self, arguments: Any) -> float:
+    def _floor(self, op: Any, arguments: Any) -> float:
         """A mask may take a sum below the range, and loses nothing by that."""
+        if (name := compat.op_name(op)) in PRODUCTS:  # whose factors are no masks
+            arguments = arguments[0][: "add" in name]
         lows = [extremes(one)[0] for one in floats(arguments) if not self._is_followed(one)]
         lows += [one for one in compat.leaves(arguments) if type(one) is float]
         return -FP16.largest / 2 if min(lows, default=0) <= MASKING else -math.inf

@@ -33,6 +33,11 @@ def under_torchrun(folder, *arguments):
     return torchrun(folder, "-m", "fxcast", *arguments)
 
 
+def execute(_, code):
+    """A job for a child process."""
+    exec(code)
+
+
 def line_of(path, marker):
     """`name:line` of the one line that holds `marker`."""
     lines = path.read_text().split("\n")

@@ -76,3 +76,42 @@ def test_repeated_layers_share_a_name():
 
     assert shown("0.fc1", "11.fc1", "h.3.mlp.0", "") == {"*.fc1", "h.*.mlp.0", "-"}
     assert shown(*(f"layers.{n}" for n in range(12))) == {"layers.*"}
+
+
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Sequential(*(nn.Linear(64, 64) for _ in range(6)))
+        self.wide, self.narrow = nn.Linear(64, 160), nn.Linear(160, 32)
+
+    def forward(self, x):
+        return self.narrow(self.wide(x))
+
+
+def test_explain_opens_with_the_formats_and_what_was_left_alone():
+    model = Translator()
+    model.compile(backend="fxcast", options={"matmul": "int8", "matmul_min_size": 64})
+    with fxcast.explaining() as report, torch.autocast("cpu"), torch.no_grad():
+        model(model.encoder(torch.ones(64, 64)))
+    assert str(report).splitlines()[:5] == [
+        "Compiled: 38% of the forward's matrix work",
+        "Products: 26% int8, 13% bf16, 62% eager",
+        "Left alone, by share of the work:",
+        "   62% encoder: it ran in eager",
+        "   13% narrow: 64 x 160 x 32 has a size below matmul_min_size=64",
+    ]
+    assert [op["forward"] for op in report.to_dict()["ops"]] == ["int8", "bf16"]
+
+
+def test_modules_have_the_names_that_a_plan_matches():
+    import peft
+
+    model = peft.get_peft_model(Translator(), peft.LoraConfig(target_modules=["wide"]))
+    with torch.no_grad():
+        report = fxcast.explain(lambda x: model(x), torch.ones(2, 64))
+    names = {op["module"] for op in report.to_dict()["ops"] if op["call"] == "linear"}
+    assert names == {
+        name
+        for name, one in model.named_modules()
+        if type(one) is nn.Linear and "encoder" not in name
+    }

@@ -13,6 +13,7 @@ from fxcast import watch
 from fxcast.debug.record.folder import read_dump
 from fxcast.debug.views.page import write_page
 from tests.fxcast.debug.command import fxcast
+from tests.fxcast.debug.test_compare import compared, steps
 
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(BROWSER is None, reason="needs chromium or google-chrome")
@@ -42,6 +43,16 @@ def folder(tmp_path_factory):
     assert fxcast(folder, "numerics", "-o", "saved", "net.py").status == 0
     assert fxcast(folder, "report", "saved").status == 0
     return folder
+
+
+def test_a_comparison_is_plotted_and_its_names_stay_text(tmp_path, monkeypatch):
+    data, _ = compared(monkeypatch, steps(4), steps(4), steps(2), steps(1, 2.0))
+    data["candidates"][0]["name"] = "<b>plain</b>"
+    write_page({"graphs": [], "comparison": data}, tmp_path / "page.html")
+    markup = shown(tmp_path / "page.html")
+    bars = re.findall(r'<rect[^>]*width="([\d.]+)%"[^>]*class="(\w+)"', markup)
+    assert bars[:4] == [("12.5", "bar"), ("12.5", "bar"), ("25", "advised"), ("50", "outside")]
+    assert "&lt;b&gt;plain" in markup
 
 
 def shown(page, state=""):

@@ -6,6 +6,7 @@ import runpy
 import pytest
 import torch
 
+from fxcast import shrink
 from fxcast.plan_file import plan_for, read_plan
 from tests.eager import FP16, amp
 from tests.fxcast.debug.command import fxcast
@@ -53,6 +54,37 @@ def test_the_plan_follows_a_value_and_finds_the_overflow_behind_it(tmp_path):
     assert not is_finite(plan[:3])
 
 
+# The analysis takes this overflow for a mask's, and the next layer's cast overflows too.
+LIKE_A_MASK = """
+import torch
+from torch import nn
+
+class Gate(nn.Module):
+    def forward(self, x):
+        return x * x.abs()
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.out = Gate(), nn.Linear(2, 2)
+        self.out.weight.data.fill_(1e-5)
+
+    def forward(self, x):
+        return self.out(self.gate(x))
+
+model = nn.Sequential(Block(), nn.Linear(2, 2))
+with torch.autocast("cpu", torch.half):
+    model(torch.tensor([[-2e4, 1.0]]).half())
+"""
+
+
+def test_a_plan_is_widened_until_a_rerun_is_clean(tmp_path):
+    (tmp_path / "run.py").write_text(LIKE_A_MASK)
+    done = fxcast(tmp_path, "numerics", "--json", "--plan", "plan.json", "run.py")
+    assert json.loads(done.stdout)["plan"]["uncured"] == [], done.stderr
+    assert read_plan(tmp_path / "plan.json") == (("0.gate", "fp32"), ("0.out", "fp32"))
+
+
 def test_a_plan_gives_the_insides_of_a_module_their_own_format():
     others = dict.fromkeys(("", "a", "a.b", "a.b.c", "a.b.d", "ab"), "fp16")
     plan = plan_for({"a.b.c": "fp32", "a": "fp32"}, others)
@@ -91,6 +123,9 @@ for step in range(10**6):
 """
 
 
+QUICKLY = "--batches", 2, "--no-timing"
+
+
 @pytest.fixture
 def home(tmp_path):
     (tmp_path / "train.py").write_text(TUNED)
@@ -99,7 +134,7 @@ def home(tmp_path):
 
 @pytest.mark.parametrize("mode", ["train", "eval"])
 def test_tune_leaves_out_the_sensitive_module(home, mode):
-    done = fxcast(home, "tune", "--json", "--batches", 2, "--format", "INT8", "train.py", mode)
+    done = fxcast(home, "tune", "--json", *QUICKLY, "--format", "INT8", "train.py", mode)
     assert done.status == 0, done.stderr
     data = json.loads(done.stdout)
     assert (
@@ -112,9 +147,43 @@ def test_tune_leaves_out_the_sensitive_module(home, mode):
     assert "recorded batch 2 of 2" in done.stderr
 
 
+SERVED = """
+import torch
+from torch import nn
+
+def make():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(3)))
+    x = torch.randn(512, 256)
+    x[:, ::32], model[0].weight.data[:, ::32] = 0, 1  # these set each block's scale
+    return model, x, (model(x) + 0.2 * torch.randn(512, 256)).detach()
+
+model, x, wanted = make()
+with torch.no_grad():
+    nn.functional.mse_loss(model(x).float(), wanted)
+"""
+
+
+@pytest.mark.parametrize("timing", ["--no-timing", "--timing"])
+@pytest.mark.quick(timing=["--no-timing"])
+def test_tune_gives_each_weight_the_fewest_bits_that_the_budget_allows(tmp_path, timing):
+    (tmp_path / "run.py").write_text(SERVED)
+    budget = "--max-loss-increase", "2%"
+    done = fxcast(tmp_path, "tune", "--weights", "--json", *budget, timing, "run.py")
+    data = json.loads(done.stdout)
+    assert data["precision"] == {"0": "int8", "1": "int4", "2": "int4"}
+    assert data["weights"] == {"bytes_before": 6 << 16, "bytes_after": (1 + 2 * 18 / 32) * 2**16}
+    assert data["speed"]["speedup"] > 0 if timing == "--timing" else data["speed"] is None
+    model, x, wanted = runpy.run_path(str(tmp_path / "run.py"))["make"]()
+    before = (model(x) - wanted).square().mean()
+    shrink(model, "int8", precision=tmp_path / "plan.json")
+    increase = (model(x) - wanted).square().mean().item() / before.item() - 1
+    assert increase == pytest.approx(data["increase"], abs=0.001)
+
+
 def test_a_larger_budget_takes_more(home):
     (home / "plan.json").write_text('{"first": "bf16"}')
-    done = fxcast(home, "tune", "--max-loss-increase", "9000 %", "--batches", 1, "train.py")
+    done = fxcast(home, "tune", "--max-loss-increase", "9000 %", *QUICKLY, "train.py")
     assert "100% of the matrix work" in done.stdout
     assert len(read_plan(home / "plan.json")) == 3
 
@@ -124,6 +193,7 @@ def test_a_larger_budget_takes_more(home):
     [
         (["tune", "--max-loss-increase", "0.5", "train.py"], "a percentage such as 0.5%"),
         (["tune", "--format", "int4", "train.py"], "choose from 'e4m3', 'int8'"),
+        (["tune", "--weights", "--format", "int8", "train.py"], "leave --format out"),
         (["tune", "-o", "train.py", "train.py"], "train.py is not a plan"),
         (["numerics", "--plan", "no/plan.json", "train.py"], "a folder that exists"),
         (["tune", "--batches", 1, "train.py", "fp32"], "run the model under autocast"),

@@ -1,0 +1,1 @@
+"""Running a program in several ways, each in its own process, and choosing the best."""

@@ -1,0 +1,143 @@
+"""Runs the candidates, turns their steps into rows, and chooses among them."""
+
+import json
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from fxcast.debug.compare.steps import Candidate, measure
+from fxcast.debug.data import Data
+from fxcast.debug.errors import InputError
+from fxcast.debug.invocation import progress_bar
+from fxcast.debug.run.child import Outcome, run_child
+from fxcast.debug.run.program import Program
+
+_LEAST_GAIN, _FEWEST_STEPS = 1.03, 3
+
+Options = dict[str, Any]
+
+
+class Budget(NamedTuple):
+    loss: float
+    outputs: float
+
+
+def compare(program: Program, own: Sequence[Options], steps: int, budget: Budget) -> Data:
+    runs: list[tuple[Candidate, Outcome]] = []
+
+    def run(candidate: Candidate) -> None:
+        # Never more than the program had, so that no candidate reaches its end, where it saves.
+        done = [len(one.told) for _, one in runs if not one.problem]
+        runs.append((candidate, run_candidate(program, candidate, min([steps, *done]))))
+
+    run(Candidate(None))
+    if not runs[0][1].problem and len(runs[0][1].told) <= _FEWEST_STEPS:
+        raise InputError(
+            f"the program took {len(runs[0][1].told)} steps, and at least {_FEWEST_STEPS + 1} are "
+            "needed; have it train, or call its model several times"
+        )
+    run(Candidate("inductor"))
+    for options in own or [{}]:
+        run(Candidate("fxcast", options))
+    if not (working := [one for _, one in runs if not one.problem and one.told]):
+        raise InputError(f"the program does not run: {runs[0][1].problem}")
+    last = working[-1].told[-1]
+    is_wide = set(last["work"]) == {"fp32"}
+    for options in () if own else _suited(last["trains"], last["format"], is_wide):
+        run(Candidate("fxcast", options))
+    rows = rows_of(runs, budget)
+    best = max((one for one in rows if one["is_within_budget"]), key=_speed, default=None)
+    return {
+        **{key: last[key] for key in ("trains", "hardware")},
+        "steps": len(working[0].told),
+        "budget": budget._asdict(),
+        "runs_in_fp32": is_wide,
+        "candidates": rows,
+        "advice": best if best and (_speed(best) >= _LEAST_GAIN or rows[0]["problem"]) else None,
+    }
+
+
+def run_candidate(program: Program, candidate: Candidate, steps: int) -> Outcome:
+    with progress_bar(_name_of(candidate), steps) as show:
+        return run_child(measure, program, candidate, steps, show=show)
+
+
+def _suited(trains: bool, format: str, is_wide: bool) -> Iterator[Options]:
+    products = {"matmul": format} if format and not is_wide else {}
+    if trains:
+        yield from [products] if products else []
+        yield {**products, "activations": "int8"}
+    elif not is_wide:
+        yield from ({"weights": name} for name in ("keep", "int8", "int4"))
+        yield from [{"weights": format, **products}] if products else []
+
+
+def _name_of(candidate: Candidate) -> str:
+    if candidate.backend == "fxcast":
+        return json.dumps(candidate.options) if candidate.options else "fxcast, no option"
+    return "stock Inductor" if candidate.backend else "as it is"
+
+
+def _speed(row: Data) -> float:
+    return row["speedup"] or 0
+
+
+def rows_of(runs: Sequence[tuple[Candidate, Outcome]], budget: Budget) -> list[Data]:
+    """The first run that works is the baseline. Steps may differ, so each is held to its own."""
+    working = [one.told for _, one in runs if not one.problem and one.told]
+    # Compiled code draws other random numbers than eager, so stock Inductor is a reference too.
+    references = [one.told for own, one in runs if one.told in working and own.backend != "fxcast"]
+    rows = []
+    for candidate, (steps, problem) in runs:
+        row: Data = {"name": _name_of(candidate), "backend": candidate.backend}
+        row |= {"options": candidate.options, "problem": problem, "is_within_budget": False}
+        row |= dict.fromkeys(("seconds", "spread", "speedup", "peak_bytes", "compile_seconds"))
+        row |= dict.fromkeys(("work", "loss_change", "output_change"))
+        pairs = list(zip(steps, working[0], strict=False))[1:] if working else []
+        calm = [pair for pair in pairs if not any(one["has_compiled"] for one in pair)]
+        if not problem and len(calm) < _FEWEST_STEPS:
+            row["problem"] = f"only {len(calm)} steps ran without compiling; raise --steps"
+        elif not problem:
+            changes = [_changes(steps, one) for one in references or working[:1]]
+            row |= _figures(steps, calm) | changes[0]
+            row["is_within_budget"] = any(_is_within(one, budget) for one in changes)
+        rows.append(row)
+    return rows
+
+
+def _figures(steps: list[Data], calm: list[tuple[Data, Data]]) -> Data:
+    low, seconds, high = statistics.quantiles([x["seconds"] for x, _ in calm], method="inclusive")
+    compiling = [one["seconds"] - seconds for one in steps if one["has_compiled"]]
+    work = steps[-1]["work"]
+    return {
+        "seconds": seconds,
+        "spread": (high - low) / seconds / 2,
+        "speedup": statistics.median(base["seconds"] / one["seconds"] for one, base in calm),
+        "peak_bytes": max(one["peak_bytes"] or 0 for one, _ in calm) or None,
+        "compile_seconds": max(sum(compiling), 0),
+        "work": {name: one / sum(work.values()) for name, one in work.items()} or None,
+    }
+
+
+def _changes(steps: list[Data], reference: list[Data]) -> Data:
+    losses, outputs = list[tuple[float, float]](), list[tuple[float, float]]()
+    for ours, theirs in zip(steps, reference, strict=False):
+        if (losses or outputs) and ours.get("inputs") != theirs.get("inputs"):
+            break
+        losses += [(ours["loss"], theirs["loss"])] * (None not in (ours["loss"], theirs["loss"]))
+        outputs += zip(ours.get("outputs", ()), theirs.get("outputs", ()), strict=False)
+    # A mask, or a step that GradScaler skips, is no measure.
+    losses, outputs = ([x for x in each if math.isfinite(x[1])] for each in (losses, outputs))
+    found: Data = {}
+    if scale := sum(abs(want) for _, want in losses):
+        found["loss_change"] = sum(got - want for got, want in losses) / scale
+    elif scale := math.hypot(*(want for _, want in outputs)):
+        found["output_change"] = math.hypot(*(got - want for got, want in outputs)) / scale
+    # JSON has no number for these.
+    return {name: one if math.isfinite(one) else "not finite" for name, one in found.items()}
+
+
+def _is_within(changes: Data, budget: Budget) -> bool:
+    limits = {"loss_change": budget.loss, "output_change": budget.outputs}
+    return all(isinstance(one, float) and one <= limits[name] for name, one in changes.items())

@@ -1,0 +1,155 @@
+"""Measures a program's steps from inside its process, under one candidate."""
+
+import contextlib
+import hashlib
+import random
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from fxcast import compat as backend_compat
+from fxcast.codegen.products.hardware import Has, this_cpu, this_gpu
+from fxcast.debug import compat
+from fxcast.debug.data import Data
+from fxcast.debug.record.graph_record import GraphRecord
+from fxcast.debug.record.recording import recording
+from fxcast.debug.run.adoption import Adoption
+from fxcast.debug.run.child import Tell
+from fxcast.debug.run.program import Enough, Program
+from fxcast.debug.run.training import Training
+from fxcast.debug.views.overview import work_by_format
+
+_SAMPLED = 2048
+
+
+@dataclass(frozen=True)
+class Candidate:
+    backend: str | None
+    """None for the program as it is."""
+    options: dict[str, Any] | None = None
+    only_forward: bool = False
+    """Whether a step is the model's first call again, in 16 bits and without gradients."""
+
+    def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Inductor's own options stay, if the program gave it any."""
+        if not self.backend:
+            return given
+        kept = {}
+        if given.get("backend", "inductor") == "inductor":
+            kept = backend_compat.inductor_patches(given.get("mode"), given.get("options") or {})
+        options = {**kept, **(self.options or {})}
+        return given | {"backend": self.backend, "mode": None, "options": options or None}
+
+
+def measure(tell: Tell, program: Program, candidate: Candidate, steps: int) -> int:
+    """Tells of each step. This changes torch for the rest of the process."""
+    for seed in (random.seed, numpy.random.seed, torch.manual_seed):
+        seed(0)
+    training = Training()
+    with recording() as records, training.following(), compat.compiling_without_graph_caches():
+        clock = _Clock(tell, training, records, steps)
+        is_eager = program.is_a_model and not candidate.backend
+        edit = (lambda _: {"disable": True}) if is_eager else candidate.arguments
+        adoption = Adoption(edit, training, clock.repeat if candidate.only_forward else clock.call)
+        adoption.take_over_compile()
+        adoption.find_models(compiles=bool(candidate.backend))
+        compat.on_compiling(clock.note_compiling)
+        return replace(program, calls=steps).run()
+
+
+class _Clock:
+    """In inference a step ends with each call of the first model that is called twice."""
+
+    def __init__(self, tell: Tell, training: Training, records: list[GraphRecord], steps: int):
+        self._tell, self._training, self._records, self._left = tell, training, records, steps
+        self._start: float | None = None
+        self._has_compiled = self._trains = False
+        self._losses: list[Tensor] = []
+        self._seen: list[object] = []
+        self._main: object = None
+        training.on_loss.append(self._saw_losses)
+        training.on_step.append(lambda _: self._end_step())
+
+    def note_compiling(self) -> None:
+        self._has_compiled = True
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._start = self._start or time.perf_counter()
+        result = function(*args, **kwargs)
+        if self._main is None and function in self._seen:
+            self._main = function
+        elif self._main is None:
+            self._seen.append(function)
+        if function is self._main and not (self._trains or self._training.has_optimizer):
+            self._end_step((args, kwargs), result)
+        return result
+
+    def repeat(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        device = "cuda" if torch.cuda.is_initialized() else "cpu"
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        self._start = time.perf_counter()
+        while True:
+            with torch.no_grad(), torch.autocast(device, dtype or torch.bfloat16):
+                self._end_step((args, kwargs), function(*args, **kwargs))
+
+    def _saw_losses(self, losses: list[Tensor]) -> None:
+        self._trains = True
+        scale = self._training.scale or 1
+        self._losses += [one.detach() / scale for one in losses[:1] if one.numel() == 1]
+
+    def _end_step(self, inputs: Any = None, result: Any = None) -> None:
+        on_gpu = torch.cuda.is_initialized()
+        if on_gpu:
+            torch.cuda.synchronize()
+        end = time.perf_counter()
+        hardware = this_gpu() if on_gpu else this_cpu()
+        counted = [(one.runs, list(one.calls.values())) for one in self._records]
+        step = {
+            "seconds": end - (self._start or end),
+            "has_compiled": self._has_compiled,
+            "peak_bytes": _peak_since_last_time(on_gpu),
+            "trains": self._trains,
+            "hardware": hardware.name,
+            "format": "e4m3" if Has.FP8 in hardware.has else "int8" * (Has.INT8 in hardware.has),
+            "work": work_by_format(counted),
+            "loss": sum(map(float, self._losses)) if self._losses else None,
+        }
+        self._tell(step if self._trains else step | _sampled(inputs, result))
+        self._has_compiled, self._losses, self._left = False, [], self._left - 1
+        if self._left <= 0:
+            raise Enough(0)
+        self._start = time.perf_counter()
+
+
+def _sampled(inputs: Any, result: Any) -> Data:
+    """A model that reads its own choices, as in generating text, may get other inputs later."""
+    given = [one for one in compat.leaves(inputs) if compat.is_plain(one)]
+    choices = [one.flatten()[:_SAMPLED].tolist() for one in given if not one.is_floating_point()]
+    floats = [x for x in compat.leaves(result) if compat.is_plain(x) and x.is_floating_point()]
+    found: Data = {"inputs": hashlib.sha256(str(choices).encode()).hexdigest()}
+    if floats and floats[0].dim() == 0:
+        found["loss"] = floats[0].item()
+    elif floats and floats[0].numel():
+        values, draws = floats[0].detach().flatten(), torch.Generator().manual_seed(0)
+        places = torch.randint(len(values), (_SAMPLED,), generator=draws, device="cpu")
+        found["outputs"] = values[places].tolist()
+    return found
+
+
+def _peak_since_last_time(on_gpu: bool) -> int | None:
+    if on_gpu:
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return peak
+    with contextlib.suppress(OSError):
+        found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        Path("/proc/self/clear_refs").write_text("5")
+        return 1024 * int(found[1]) if found else None
+    return None

@@ -1,0 +1,69 @@
+"""`compare`: what each candidate gains and costs, and the one to take."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from fxcast.debug.data import VERSION, Data
+from fxcast.debug.errors import InputError
+from fxcast.debug.text import duration, line, shares, size, table
+
+_HEADER = "", "step", "speed", "peak memory", "compiling", "products", "change"
+
+
+def as_data(run: Data) -> Data:
+    if "comparison" not in run:
+        raise InputError(
+            "this dump has no comparison; make one with: fxcast compare -o DIR script.py"
+        )
+    return {"version": VERSION, **run["comparison"]}
+
+
+def as_text(run: Data) -> Iterator[Text]:
+    data = as_data(run)
+    task, rows = "Training" if data["trains"] else "Inference", data["candidates"]
+    yield line(f"{task} on {data['hardware']}, {data['steps']} steps", "bold")
+    yield from table(_HEADER, map(_cells, rows))
+    for row in rows:
+        if row["problem"]:
+            yield line(f"{row['name']}: {row['problem']}", "red")
+    if data["runs_in_fp32"]:
+        yield line(
+            "Its products run in fp32. For 8 bits, call the model under torch.autocast, and "
+            "compare again.",
+            "yellow",
+        )
+    yield line()
+    yield from _advice(data["advice"])
+
+
+def _cells(row: Data) -> tuple[str, ...]:
+    if row["problem"]:
+        return row["name"], "failed", *[""] * (len(_HEADER) - 2)
+    return (
+        row["name"],
+        f"{duration(row['seconds'])} ±{row['spread']:.0%}",
+        f"{row['speedup']:.2f}x",
+        size(row["peak_bytes"]) if row["peak_bytes"] else "-",
+        f"{row['compile_seconds']:.0f} s",
+        shares(row["work"]) if row["work"] else "-",
+        _change(row) + ", over the budget" * (not row["is_within_budget"]),
+    )
+
+
+def _change(row: Data) -> str:
+    for name, form in (("loss", "+.2%"), ("output", ".2%")):
+        if (change := row[f"{name}_change"]) is not None:
+            return f"{name} {change if isinstance(change, str) else format(change, form)}"
+    return "not seen"
+
+
+def _advice(best: Data | None) -> Iterator[Text]:
+    if not best:
+        yield line("Nothing gains on this program, within the budget.", "bold")
+    elif best["backend"] != "fxcast":
+        yield line(f"No option gains over {best['name']}, at {best['speedup']:.2f}x.", "bold")
+    else:
+        yield line(f"The fastest within the budget, at {best['speedup']:.2f}x:")
+        call = f"torch.compile(model, backend='fxcast', options={best['options']})"
+        yield line(f"    model = {call}", "bold")

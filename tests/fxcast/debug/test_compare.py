@@ -1,0 +1,126 @@
+"""`compare`: its rows and its advice from given steps, and whole runs."""
+
+import json
+
+import pytest
+
+from fxcast.debug.compare import comparison
+from fxcast.debug.compare.comparison import Budget
+from fxcast.debug.run.child import Outcome
+from fxcast.debug.run.program import Program
+from fxcast.debug.text import plain_text
+from fxcast.debug.views.comparison import as_text
+from tests.fxcast.debug.command import execute, fxcast
+
+KEEP, INT8, INT4 = ({"weights": name} for name in ("keep", "int8", "int4"))
+
+
+def steps(seconds, loss=1.0, compiles=(), **more):
+    """Each is longer than the one before, as with growing batches."""
+    usual = {"peak_bytes": 2**20, "trains": False, "hardware": "a CPU", "format": "int8"}
+    usual |= {"work": {"bf16": 3}, "loss": loss, **more}
+    times = [seconds * (1 + at) + 60 * (at in compiles) for at in range(8)]
+    told = [usual | {"seconds": x, "has_compiled": at in compiles} for at, x in enumerate(times)]
+    return Outcome(told, None)
+
+
+def compared(monkeypatch, plain, stock, *ours):
+    outcomes = iter([plain, stock, *ours])
+    monkeypatch.setattr(comparison, "run_candidate", lambda *_: next(outcomes))
+    own = [KEEP, INT8, INT4][: len(ours)]
+    data = comparison.compare(Program("run.py"), own, 8, Budget(0.005, 0.05))
+    return data, plain_text(as_text({"comparison": json.loads(json.dumps(data, allow_nan=False))}))
+
+
+def test_the_advice_is_the_fastest_within_the_budget(monkeypatch):
+    ours = steps(2, compiles=[0, 3]), steps(1, 1.004), steps(0.5, 1.006)
+    data, text = compared(monkeypatch, steps(4), steps(4), *ours)
+    assert [one["speedup"] for one in data["candidates"]] == [1, 1, 2, 4, 8]
+    assert 100 < data["candidates"][2]["compile_seconds"] < 120
+    assert "loss +0.60%, over the budget" in text
+    assert text.endswith("backend='fxcast', options={'weights': 'int8'})")
+
+
+def test_a_failure_gets_a_row_and_a_nan_is_over_any_budget(monkeypatch):
+    ours = Outcome([], "it was killed"), steps(1, float("nan")), steps(1, compiles=range(7))
+    _, text = compared(monkeypatch, steps(4), steps(4), *ours)
+    assert '{"weights": "keep"}: it was killed' in text
+    assert "loss not finite, over the budget" in text
+    assert "only 1 steps ran without compiling" in text
+    assert text.endswith("Nothing gains on this program, within the budget.")
+
+
+def test_other_dropout_is_not_held_against_an_option(monkeypatch):
+    data, _ = compared(monkeypatch, steps(4), steps(3, 1.02), steps(2, 1.021), steps(1, 1.03))
+    assert data["advice"]["options"] == KEEP
+
+
+def test_outputs_are_compared_only_while_the_inputs_are_the_same(monkeypatch):
+    plain, ours = (steps(1, None, outputs=[3.0, 4.0], inputs="a") for _ in range(2))
+    ours.told[0]["outputs"] = [3.0, 4.5]
+    ours.told[1] |= {"outputs": [9.0, 9.0], "inputs": "b"}
+    data, _ = compared(monkeypatch, plain, plain, ours)
+    assert data["candidates"][2]["output_change"] == pytest.approx(0.1)
+
+
+SCRIPT = """
+import sys, torch
+from torch import nn
+
+model, trains = nn.Linear(256, 256), sys.argv[1] == "train"
+optimizer = torch.optim.SGD(model.parameters(), 0.1) if trains else None
+for step in range(6):
+    with torch.autocast("cpu"), torch.set_grad_enabled(trains):
+        y = model(torch.randn(64, 256))
+    if trains:
+        y.float().square().mean().backward()
+        optimizer.step()
+print("saved", file=open("saves", "a"))
+"""
+
+
+@pytest.mark.parametrize("task", ["train", "serve"])
+@pytest.mark.quick(task=["serve"])
+def test_a_script_that_compiles_nothing_is_measured_and_saves_once(tmp_path, task):
+    (tmp_path / "run.py").write_text(SCRIPT)
+    own = {"matmul": "int8", "matmul_min_size": 0} if task == "train" else INT4
+    arguments = "--json", "--options", json.dumps(own), "-o", "dump", "run.py", task
+    done = fxcast(tmp_path, "compare", *arguments)
+    data = json.loads(done.stdout)
+    plain, stock, ours = data["candidates"]
+    assert data["trains"] == (task == "train")
+    assert plain["compile_seconds"] == 0 < min(stock["compile_seconds"], ours["compile_seconds"])
+    assert ours["work"] == {"int8" if task == "train" else "int4": 1}
+    if task == "train":
+        assert abs(stock["loss_change"]) < 1e-3 and 0 < abs(ours["loss_change"]) < 5e-3
+    else:
+        assert stock["output_change"] < 0.01 < ours["output_change"] < 0.1
+    assert (tmp_path / "saves").read_text() == "saved\n"
+    assert fxcast(tmp_path, "compare", "--json", "dump").stdout == done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "script", "message"),
+    [
+        (["--options", "matmul=int8"], "", "--options takes JSON"),
+        (["--options", '{"matmul": "int9"}'], "", "choose from"),
+        ([], "print('hello')", "the program took 0 steps"),
+    ],
+)
+def test_bad_input_gets_its_fix(tmp_path, arguments, script, message):
+    (tmp_path / "run.py").write_text(script)
+    done = fxcast(tmp_path, "compare", *arguments, "run.py")
+    assert (done.status, done.stdout) == (2, "")
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("code", "problem"),
+    [
+        ("import os; os.kill(os.getpid(), 9)", "it was killed, as happens when memory runs out"),
+        ("bytearray(2**60)", "it ran out of memory: MemoryError"),
+        ("raise KeyError('lr')", "it ended with status 1: KeyError: 'lr'"),
+    ],
+)
+def test_a_process_that_fails_says_how(code, problem):
+    assert comparison.run_child(execute, code) == ([], problem)
