@@ -261,3 +261,10 @@ def compiling_without_graph_caches() -> Iterator[None]:
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield
+
+
+def in_plain_words(reason: str) -> str:
+    """The first line of one of Dynamo's reasons."""
+    first = reason.strip().partition("\n")[0]
+    plain = "Dynamo cannot trace the next step, so the rest of this function ran in eager"
+    return plain if first == "step_unsupported" else first

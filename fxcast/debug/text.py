@@ -76,13 +76,6 @@ def shares(parts: Mapping[str, float]) -> str:
     return ", ".join(f"{share:.0%} {name}" for name, share in parts.items() if share >= 0.005)
 
 
-def in_plain_words(reason: str) -> str:
-    """The first line of one of Dynamo's."""
-    first = reason.strip().partition("\n")[0]
-    plain = "Dynamo cannot trace the next step, so the rest of this function ran in eager"
-    return plain if first == "step_unsupported" else first
-
-
 def show(lines: Iterable[Text], file: TextIO) -> None:
     """Rich leaves colour out of pipes, and wherever NO_COLOR is set."""
     Console(file=file, soft_wrap=True, highlight=False).print(Text("\n").join(lines))

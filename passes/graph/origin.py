@@ -117,4 +117,5 @@ def _regions_in(file: str, pattern: str) -> list[tuple[int, int]]:
 def _module_path(expression: str) -> str:
     """From an expression such as `L['self']._modules['fc']`."""
     steps = _MODULE_STEP.sub(r".\1", expression).split(".")[1:]
+    steps = [one for one in steps if one not in ("__self__", "__dict__", "_modules")]
     return ".".join(steps[1:] if steps[:1] in (["self"], ["fn"]) else steps)

@@ -10,7 +10,6 @@ from torch import fx
 from fxcast.codegen.formats import dtype_name
 from fxcast.debug import compat
 from fxcast.debug.matrix_work import PRODUCTS, call_work
-from fxcast.debug.text import in_plain_words
 from fxcast.passes import compat as graph_compat
 from fxcast.passes.comms.transfer import transfers
 from fxcast.passes.decision import Decision
@@ -38,7 +37,7 @@ def graph_break(module: fx.GraphModule, ambient: Precision) -> dict[str, Any] | 
     frames = tuple(frame for frame in found[1] if not is_torch(frame[0]))
     return {
         "source": source_line(frames),
-        "why": in_plain_words(found[0]),
+        "why": compat.in_plain_words(found[0]),
         "in_region": ambient != OFF or bool(regions_around(frames)),
     }
 

@@ -17,7 +17,6 @@ from fxcast import observer
 from fxcast.debug import compat
 from fxcast.debug.data import Data
 from fxcast.debug.matrix_work import PRODUCTS, graph_work, matrix_work
-from fxcast.debug.text import in_plain_words
 from fxcast.debug.watch.sites import Sites, frames, is_users_file
 
 # By a phrase of Dynamo's message.
@@ -106,7 +105,7 @@ class Coverage:
             return
         places = [(code.co_filename, code.co_firstlineno), *stack]
         file, line = [one for one in places if is_users_file(one[0])][-1]
-        why = in_plain_words(message)
+        why = compat.in_plain_words(message)
         self._fallbacks.setdefault(
             code,
             {

@@ -35,7 +35,7 @@ def verified(run: Data, program: Program, progress: Callable[[str], None]) -> Da
 
 
 def _curable(faults: list[Data]) -> list[Data]:
-    kinds = "overflow", "cast overflow"
+    kinds = "overflow", "cast overflow", "constant overflow"
     return [one for one in faults if one["kind"] in kinds and one["dtype"] == "fp16"]
 
 

@@ -75,7 +75,7 @@ assert "torch" not in sys.modules
 
 def test_the_program_keeps_its_arguments_input_and_output(home):
     done = fxcast(home, "explain", "--steps", 2, "-m", "train", "--json", "-o", stdin="hello")
-    assert done.stdout.startswith("argv ['--json', '-o'] stdin hello\nstep 0\nGraphs: 1;")
+    assert done.stdout.startswith("argv ['--json', '-o'] stdin hello\nstep 0\nCompiled: 100%")
     assert "\x1b" not in done.stdout + done.stderr
     assert "compiling graph 0" in done.stderr
     island = (
@@ -172,7 +172,7 @@ def test_the_option_the_variable_and_explain_give_the_same_data(tmp_path, monkey
             dumped = json.loads(fxcast(tmp_path, "explain", "--json", name).stdout)
             # Only a run shows what was left in eager.
             assert dumped == explained.to_dict() | {"coverage": None}
-    assert str(explained).startswith("Graphs: 1;")
+    assert str(explained).startswith("Compiled: 100%")
 
 
 def test_the_helper_for_goldens():

@@ -82,7 +82,7 @@ def test_a_plan_is_widened_until_a_rerun_is_clean(tmp_path):
     (tmp_path / "run.py").write_text(LIKE_A_MASK)
     done = fxcast(tmp_path, "numerics", "--json", "--plan", "plan.json", "run.py")
     assert json.loads(done.stdout)["plan"]["uncured"] == [], done.stderr
-    assert read_plan(tmp_path / "plan.json") == (("0.gate", "fp32"), ("0.out", "fp32"))
+    assert read_plan(tmp_path / "plan.json") == (("0", "fp32"),)
 
 
 def test_a_plan_gives_the_insides_of_a_module_their_own_format():
@@ -156,7 +156,7 @@ def make():
     model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(3)))
     x = torch.randn(512, 256)
     x[:, ::32], model[0].weight.data[:, ::32] = 0, 1  # these set each block's scale
-    return model, x, (model(x) + 0.2 * torch.randn(512, 256)).detach()
+    return model, x, torch.tensor(model(x).tolist()) + 0.2 * torch.randn(512, 256)
 
 model, x, wanted = make()
 with torch.no_grad():
