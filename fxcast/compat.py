@@ -248,7 +248,7 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 def drop_idle_input_hooks(model: torch.nn.Module) -> None:
     """transformers has embeddings require a gradient, which only reentrant checkpoints need.
 
-    If they are frozen that breaks the graph, and each function around it returns its results.
+    If they are frozen, that breaks the graph.
     """
     ways = [getattr(one, "_gradient_checkpointing_func", None) for one in model.modules()]
     if {getattr(one, "keywords", {}).get("use_reentrant") for one in ways if one} != {False}:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
 from fxcast import compat
 
@@ -34,6 +34,15 @@ def take_only_the_loss(trainer: Trainer) -> None:
                 bare.forward = own
 
     trainer.compute_loss = computing  # type: ignore[method-assign]
+
+
+def avoid_graph_breaks(model: nn.Module) -> None:
+    """After a break each function returns its own results, and so the logits."""
+    compat.drop_idle_input_hooks(model)
+    for module in model.modules():
+        # As GPT-2's. transformers takes this loss then too, but logs that from inside the forward.
+        if isinstance(module, PreTrainedModel) and getattr(module, "loss_type", "") is None:
+            module.loss_type = "ForCausalLM"
 
 
 def _giving_the_loss(model: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from fxcast.distributed.compress import check_settings, compress_unless_alone
 from fxcast.distributed.handle import Handle
 from fxcast.frameworks import state_file
 from fxcast.frameworks.accelerate import compile_in_place
-from fxcast.frameworks.only_loss import take_only_the_loss
+from fxcast.frameworks.only_loss import avoid_graph_breaks, take_only_the_loss
 from fxcast.frameworks.window import Window
 from fxcast.options import parse_options
 from fxcast.serving.serve import serve
@@ -94,7 +94,7 @@ class Attachment(TrainerCallback):
     ) -> None:
         self.compile()
         wrapped: Any = self._trainer.model_wrapped
-        compat.drop_idle_input_hooks(wrapped)
+        avoid_graph_breaks(wrapped)
         if self._wire is not None and wrapped is not self._compressed:
             self.handle = compress_unless_alone(wrapped, self._wire, **self._settings)
             self._compressed = wrapped

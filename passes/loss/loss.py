@@ -20,7 +20,8 @@ from fxcast.passes.decision import Decision, decide
 from fxcast.passes.graph.calls import add_call, replace_call
 from fxcast.passes.graph.effects import Effects
 from fxcast.passes.graph.nodes import example, has_a_gradient, tensors_of
-from fxcast.passes.graph.origin import origin_of
+from fxcast.passes.graph.origin import call_name, origin_of
+from fxcast.passes.graph.subgraphs import calls_in
 from fxcast.passes.loss import calls, spelling
 from fxcast.passes.loss.returned import return_apart
 from fxcast.passes.loss.spelling import Layer, Logits, Loss
@@ -56,7 +57,7 @@ def _try(found: Loss, context: Context) -> Decision | None:
     if not (layer and logits and is_whole and (logits.class_dim - found.class_dim) % rank == 0):
         if found.sign < 0:  # most calls of `gather` are no loss
             return None
-        why: str | None = "its logits do not come straight from a linear layer of this graph"
+        why: str | None = "a graph break or an unknown step parts its logits from a linear layer"
     else:
         why = _objection(found, layer, context) or _why_needed(found, layer, values)
     if why:
@@ -80,14 +81,15 @@ def _objection(found: Loss, layer: Layer, context: Context) -> str | None:
         return f"the head runs in {origin.format or origin.codes}"
     if result.dtype not in _DTYPES or result.device.type not in ("cpu", "cuda"):
         return f"there is no kernel for {dtype_name(result.dtype)} on {result.device.type}"
-    if not all(map(compat.is_plain, others)) or not (
-        compat.is_plain(weight) or isinstance(weight, ShrunkWeight)
-    ):
+    is_shrunk = isinstance(weight, ShrunkWeight) and not weight.requires_grad
+    if not all(map(compat.is_plain, others if is_shrunk else [*others, weight])):
         return "an operand is sparse, transformed, or a subclass of Tensor such as DTensor"
     if any(example(one).requires_grad or example(one).device != result.device for one in labels):
         return "its class weights are trained, or its labels are on another device"
     if has_a_gradient(layer.call) != has_a_gradient(found.call):
         return "only its head has a gradient"
+    if any(call_name(one) in ("grad", "backward") for one in calls_in(found.call.graph)):
+        return "the graph takes gradients itself"
     return context.machine.why_no_kernels(result.device)
 
 
@@ -133,8 +135,13 @@ def _fuse(found: Loss, layer: Layer, values: dict[fx.Node, Logits], is_read: boo
     for node in _returned(_other_readers(found, values)):
         return_apart(node, layer, values[node])
     call, logits = found.call, values[found.logits]
-    weight = add_call(layer.call, "t", layer.weight) if layer.is_transposed else layer.weight
-    operands = layer.x, weight, layer.bias, example(layer.call).dtype
+    x, weight, bias = (
+        # Gradients may be off for the head, and on again for the loss.
+        one if one is None or has_a_gradient(layer.call) else add_call(layer.call, "detach", one)
+        for one in (layer.x, layer.weight, layer.bias)
+    )
+    weight = add_call(layer.call, "t", weight) if layer.is_transposed else weight
+    operands = x, weight, bias, example(layer.call).dtype
     chosen = _chosen_rows(call, layer, logits)
     products = replace_call(layer.call, calls.PRODUCTS, *operands)
     labels = chosen, found.target, found.class_weights, found.ignore_index

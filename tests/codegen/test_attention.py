@@ -128,3 +128,11 @@ def test_pairs_of_bf16_keep_each_nan(with_pairs):
         tensors[which][0, 0, 0, 3] = torch.nan
         want = torchs(tensors, mask, False, tensors[0])[0]
         assert torch.equal(attend(*tensors, mask, False, 0.2).isnan(), want.isnan())
+
+
+def test_a_key_that_no_query_weighs_gets_no_nan(each_set):
+    query, key, value = operands(SIZES[2], BF16)
+    query, key[0, 0, 1, 0] = query.abs(), -torch.inf
+    results = attend_with_sums(query, key, value, None, False, 0.2)
+    _, *got = gradients(query, query, key, value, None, *results, False, 0.2)
+    assert all(one.isfinite().all() and not one[0, 0, 1].any() for one in got)

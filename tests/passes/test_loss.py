@@ -68,7 +68,14 @@ def of_sequences(x, w, b, t):
     return F.linear(x, w).log_softmax(-1).gather(2, t.clamp_min(0)[..., None]).sum(1)
 
 
+def against_a_reference(x, w, b, t):
+    with torch.no_grad():
+        reference = F.linear(x * 2, w, b)
+    return flat(reference, t) * x.sum()
+
+
 SPELLINGS = {
+    "no gradient": against_a_reference,
     "mean": plain(),
     "each": plain(reduction="none"),
     "weights": plain(weight=WEIGHTS, label_smoothing=0.2),
@@ -203,7 +210,7 @@ DECLINED = {
     "gradient too": _with_z_loss,
     "writes to": _written,
     "operand of the head": _operand_written,
-    "straight from": lambda x, w, b, t: flat(F.linear(x, w) * -2, t),
+    "unknown step": lambda x, w, b, t: flat(F.linear(x, w) * -2, t),
     "linear layer": lambda x, w, b, t: flat(F.linear(x, w)[..., :1000], t.clamp_max(999)),
     "several forms": lambda x, w, b, t: (flat(y := F.linear(x, w), t), y[:, -1]),
 }
@@ -215,6 +222,28 @@ def test_what_it_cannot_prove_is_declined(why):
     got, decision = fused(DECLINED[why], given)
     assert decision.startswith("loss not fused") and why in decision
     assert_same(got, outputs_and_gradients(DECLINED[why], given), 2e-6)
+
+
+@pytest.mark.skipif(not hasattr(torch._dynamo.config, "trace_autograd_ops"), reason="an old torch")
+def test_a_gradient_penalty_is_declined():
+    def penalized(x, w, b, t):
+        result = plain()(x, w, b, t)
+        return result + torch.autograd.grad(result, x, create_graph=True)[0].square().sum()
+
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        got, decision = fused(penalized, given := operands())
+    assert "takes gradients itself" in decision
+    assert_same(got, outputs_and_gradients(penalized, given), 2e-6)
+
+
+def test_a_shrunk_head_that_asks_for_a_gradient_gets_it():
+    model = nn.ModuleDict({"lm_head": nn.Linear(24, CLASSES)})
+    fxcast.shrink(model, "int8")
+    head, (x, *_, labels) = model.lm_head.requires_grad_(), operands()
+    flat(head(x), labels).backward()
+    want, head.weight.grad = head.weight.grad, None
+    Traced(lambda: flat(head(x), labels)).result.backward()
+    assert_same(head.weight.grad, want, 1e-5)
 
 
 def test_small_logits_and_strict_numerics_stay(monkeypatch):

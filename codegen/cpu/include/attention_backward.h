@@ -21,8 +21,9 @@ struct Run {
   template <class Stored>
   float fill(const Group& g, const Heads& heads, int64_t tile, int64_t query, float* rows) const {
     const int64_t padded = g.a.padded_depth();
-    const auto row = [&](int64_t r) { return g.of_query<Stored>(heads, query + r); };
-    const float amax = widen_rows<Stored>(g.a, lanes_of(g.size() - query), kLanes, rows, row);
+    // Spare lanes get no weight. They repeat the last row, since zeros times an infinity would be NaN.
+    const auto row = [&](int64_t r) { return g.of_query<Stored>(heads, lesser(query + r, g.size() - 1)); };
+    const float amax = widen_rows<Stored>(g.a, kLanes, kLanes, rows, row);
     const float* const units = Terms::across(rows, kLanes, padded, rows + kLanes * padded);
     for (int64_t d = 0; d < padded; d += kLanes) {
       for (int r = 0; r < kUnits; ++r) write(strips + d / kLanes * kRun + tile * kUnits + r, read<Floats>(units + r * padded + d));
