@@ -76,6 +76,10 @@ def _compare(
     max_output_change: Annotated[
         str, typer.Option(metavar="PERCENT", help="The same for the outputs, if there is no loss.")
     ] = "5%",
+    task: Annotated[
+        Literal["training", "inference"] | None,
+        typer.Option(help="What to time. By default training, once there is an optimizer."),
+    ] = None,
     is_module: IsModule = False,
     as_json: AsJson = False,
     output: Output = None,
@@ -94,7 +98,7 @@ def _compare(
         folder = DumpFolder(output) if output else None
         from fxcast.debug.compare.comparison import Budget, compare
 
-        found = compare(program, own, steps, Budget(*shares))
+        found = compare(program, own, steps, Budget(*shares), task)
         run = {"version": VERSION, "graphs": [], "comparison": found}
         if folder:
             folder.add_all(run)

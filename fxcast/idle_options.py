@@ -115,6 +115,7 @@ def _asked(compilation: Compilation) -> list[str]:
     options = compilation.context.options
     names = [one for one in OPTIONS if getattr(options, one)]
     has_codes = any(format in SCHEMES for _, format in options.precision)
+    has_codes = has_codes and not (options.matmul or options.weights)  # or those will say it
     return [one for one in names if one != "precision" or has_codes]
 
 

@@ -64,7 +64,7 @@ class Invocation:
 
             run, self.status = gather(program, steps=steps, progress=progress, **how)
             if "plan" in run and rank() is None:
-                run["plan"] = verified(run, program, progress)
+                run["plan"] = verified(run, program, steps, progress)
             try:
                 run = select(run)
             except InputError:

@@ -39,7 +39,7 @@ class PlanOutput:
         options = {**({"weights": "int8"} if of_weights else {}), "precision": str(self._shown)}
         yield line(f"Wrote {self._shown}. To use it:")
         if of_weights:
-            yield line(
-                f"    fxcast.shrink(model, 'int8', precision={options['precision']!r})  # or:"
-            )
-        yield line(f"    model = torch.compile(model, backend='fxcast', options={options})", "bold")
+            yield line(f"    fxcast.shrink(model, 'int8', precision={str(self._shown)!r})", "bold")
+            yield line("Or, for inference under autocast or in 16 bits:")
+        call = "model.compile(" if of_weights else "model = torch.compile(model, "
+        yield line(f"    {call}backend='fxcast', options={options})", "bold")

@@ -3,6 +3,7 @@
 import json
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,9 +14,11 @@ from fxcast.debug.invocation import progress_bar
 from fxcast.debug.run.child import Outcome, run_child
 from fxcast.debug.run.program import Program
 
-_LEAST_GAIN, _FEWEST_STEPS = 1.03, 3
+_LEAST_GAIN, _FEWEST_STEPS, _MOST_DRIFT = 1.03, 3, 0.1
 
 Options = dict[str, Any]
+Pair = tuple[Any, Any]
+"""A value, and the reference's."""
 
 
 class Budget(NamedTuple):
@@ -23,19 +26,22 @@ class Budget(NamedTuple):
     outputs: float
 
 
-def compare(program: Program, own: Sequence[Options], steps: int, budget: Budget) -> Data:
+def compare(
+    program: Program, own: Sequence[Options], steps: int, budget: Budget, task: str | None = None
+) -> Data:
     runs: list[tuple[Candidate, Outcome]] = []
 
     def run(candidate: Candidate) -> None:
         # Never more than the program had, so that no candidate reaches its end, where it saves.
         done = [len(one.told) for _, one in runs if not one.problem]
-        runs.append((candidate, run_candidate(program, candidate, min([steps, *done]))))
+        runs.append((candidate, run_candidate(program, candidate, min([steps, *done]), task)))
 
     run(Candidate(None))
     if not runs[0][1].problem and len(runs[0][1].told) <= _FEWEST_STEPS:
         raise InputError(
             f"the program took {len(runs[0][1].told)} steps, and at least {_FEWEST_STEPS + 1} are "
-            "needed; have it train, or call its model several times"
+            "needed; have it train, or call its model several times. If it has an optimizer and "
+            "only evaluates, pass --task inference"
         )
     run(Candidate("inductor"))
     for options in own or [{}]:
@@ -47,20 +53,26 @@ def compare(program: Program, own: Sequence[Options], steps: int, budget: Budget
     for options in () if own else _suited(last["trains"], last["format"], is_wide):
         run(Candidate("fxcast", options))
     rows = rows_of(runs, budget)
+    drift = rows[1]["loss_change"] or rows[1]["output_change"]
+    are_alike = not isinstance(drift, float) or abs(drift) < _MOST_DRIFT
+    for row in rows:
+        is_measured = are_alike and (row["loss_change"], row["output_change"]) != (None, None)
+        row["is_within_budget"] &= is_measured or not _is_lossy(row["options"] or {})
     best = max((one for one in rows if one["is_within_budget"]), key=_speed, default=None)
     return {
         **{key: last[key] for key in ("trains", "hardware")},
         "steps": len(working[0].told),
         "budget": budget._asdict(),
         "runs_in_fp32": is_wide,
+        "are_alike": are_alike,
         "candidates": rows,
         "advice": best if best and (_speed(best) >= _LEAST_GAIN or rows[0]["problem"]) else None,
     }
 
 
-def run_candidate(program: Program, candidate: Candidate, steps: int) -> Outcome:
+def run_candidate(program: Program, candidate: Candidate, steps: int, task: str | None) -> Outcome:
     with progress_bar(_name_of(candidate), steps) as show:
-        return run_child(measure, program, candidate, steps, show=show)
+        return run_child(measure, program, candidate, steps, task, show=show)
 
 
 def _suited(trains: bool, format: str, is_wide: bool) -> Iterator[Options]:
@@ -71,6 +83,11 @@ def _suited(trains: bool, format: str, is_wide: bool) -> Iterator[Options]:
     elif not is_wide:
         yield from ({"weights": name} for name in ("keep", "int8", "int4"))
         yield from [{"weights": format, **products}] if products else []
+
+
+def _is_lossy(options: Options) -> bool:
+    asked = map(options.get, ("matmul", "weights", "activations", "precision", "wire"))
+    return any(one and one != "keep" for one in asked)
 
 
 def _name_of(candidate: Candidate) -> str:
@@ -121,21 +138,33 @@ def _figures(steps: list[Data], calm: list[tuple[Data, Data]]) -> Data:
 
 
 def _changes(steps: list[Data], reference: list[Data]) -> Data:
-    losses, outputs = list[tuple[float, float]](), list[tuple[float, float]]()
-    for ours, theirs in zip(steps, reference, strict=False):
-        if (losses or outputs) and ours.get("inputs") != theirs.get("inputs"):
+    """Of the loss, or else of the output of the model in which that is largest."""
+    losses, outputs = list[Pair](), defaultdict[str, list[Pair]](list)
+    for at, (ours, theirs) in enumerate(zip(steps, reference, strict=False)):
+        shared = [key for key in ours["samples"] if key in theirs["samples"]]
+        samples = {key: (ours["samples"][key], theirs["samples"][key]) for key in shared}
+        if at and any(got["inputs"] != want["inputs"] for got, want in samples.values()):
             break
-        losses += [(ours["loss"], theirs["loss"])] * (None not in (ours["loss"], theirs["loss"]))
-        outputs += zip(ours.get("outputs", ()), theirs.get("outputs", ()), strict=False)
-    # A mask, or a step that GradScaler skips, is no measure.
-    losses, outputs = ([x for x in each if math.isfinite(x[1])] for each in (losses, outputs))
+        losses += [(a.get("loss"), b.get("loss")) for a, b in [(ours, theirs), *samples.values()]]
+        for key, (got, want) in samples.items():
+            outputs[key] += zip(got.get("outputs", ()), want.get("outputs", ()), strict=False)
     found: Data = {}
-    if scale := sum(abs(want) for _, want in losses):
-        found["loss_change"] = sum(got - want for got, want in losses) / scale
-    elif scale := math.hypot(*(want for _, want in outputs)):
-        found["output_change"] = math.hypot(*(got - want for got, want in outputs)) / scale
+    if scale := sum(abs(want) for _, want in _measured(losses)):
+        found["loss_change"] = sum(got - want for got, want in _measured(losses)) / scale
+    elif errors := [one for one in map(_error, outputs.values()) if one is not None]:
+        found["output_change"] = max(errors, key=lambda one: (math.isnan(one), one))
     # JSON has no number for these.
     return {name: one if math.isfinite(one) else "not finite" for name, one in found.items()}
+
+
+def _measured(pairs: list[Pair]) -> list[Pair]:
+    """A mask, or a step that GradScaler skips, is no measure."""
+    return [one for one in pairs if None not in one and math.isfinite(one[1])]
+
+
+def _error(pairs: list[Pair]) -> float | None:
+    scale = math.hypot(*(want for _, want in _measured(pairs)))
+    return math.hypot(*(got - want for got, want in _measured(pairs))) / scale if scale else None
 
 
 def _is_within(changes: Data, budget: Budget) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import random
 import re
 import time
@@ -22,7 +23,7 @@ from fxcast.debug.record.graph_record import GraphRecord
 from fxcast.debug.record.recording import recording
 from fxcast.debug.run.adoption import Adoption
 from fxcast.debug.run.child import Tell
-from fxcast.debug.run.program import Enough, Program
+from fxcast.debug.run.program import Program
 from fxcast.debug.run.training import Training
 from fxcast.debug.views.overview import work_by_format
 
@@ -48,13 +49,15 @@ class Candidate:
         return given | {"backend": self.backend, "mode": None, "options": options or None}
 
 
-def measure(tell: Tell, program: Program, candidate: Candidate, steps: int) -> int:
+def measure(
+    tell: Tell, program: Program, candidate: Candidate, steps: int, task: str | None
+) -> int:
     """Tells of each step. This changes torch for the rest of the process."""
     for seed in (random.seed, numpy.random.seed, torch.manual_seed):
         seed(0)
     training = Training()
     with recording() as records, training.following(), compat.compiling_without_graph_caches():
-        clock = _Clock(tell, training, records, steps)
+        clock = _Clock(tell, training, records, steps, task)
         is_eager = program.is_a_model and not candidate.backend
         edit = (lambda _: {"disable": True}) if is_eager else candidate.arguments
         adoption = Adoption(edit, training, clock.repeat if candidate.only_forward else clock.call)
@@ -67,15 +70,24 @@ def measure(tell: Tell, program: Program, candidate: Candidate, steps: int) -> i
 class _Clock:
     """In inference a step ends with each call of the first model that is called twice."""
 
-    def __init__(self, tell: Tell, training: Training, records: list[GraphRecord], steps: int):
+    def __init__(
+        self,
+        tell: Tell,
+        training: Training,
+        records: list[GraphRecord],
+        steps: int,
+        task: str | None,
+    ) -> None:
         self._tell, self._training, self._records, self._left = tell, training, records, steps
         self._start: float | None = None
-        self._has_compiled = self._trains = False
+        self._has_compiled, self._trains, self._task = False, task == "training", task
+        self._samples: dict[int, Data] = {}
         self._losses: list[Tensor] = []
         self._seen: list[object] = []
         self._main: object = None
-        training.on_loss.append(self._saw_losses)
-        training.on_step.append(lambda _: self._end_step())
+        if task != "inference":
+            training.on_loss.append(self._saw_losses)
+            training.on_step.append(lambda _: self._end_step())
 
     def note_compiling(self) -> None:
         self._has_compiled = True
@@ -83,12 +95,18 @@ class _Clock:
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._start = self._start or time.perf_counter()
         result = function(*args, **kwargs)
-        if self._main is None and function in self._seen:
-            self._main = function
-        elif self._main is None:
+        if self._trains or (self._training.has_optimizer and not self._task):
+            return result
+        if function not in self._seen:
             self._seen.append(function)
-        if function is self._main and not (self._trains or self._training.has_optimizer):
-            self._end_step((args, kwargs), result)
+        elif self._main is None:
+            self._main = function
+        if (number := self._seen.index(function)) not in self._samples:
+            before = _now()
+            self._samples[number] = _sampled((args, kwargs), result)
+            self._start += time.perf_counter() - before
+        if function is self._main:
+            self._end_step()
         return result
 
     def repeat(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -97,18 +115,16 @@ class _Clock:
         self._start = time.perf_counter()
         while True:
             with torch.no_grad(), torch.autocast(device, dtype or torch.bfloat16):
-                self._end_step((args, kwargs), function(*args, **kwargs))
+                function(*args, **kwargs)
+            self._end_step()
 
     def _saw_losses(self, losses: list[Tensor]) -> None:
         self._trains = True
         scale = self._training.scale or 1
         self._losses += [one.detach() / scale for one in losses[:1] if one.numel() == 1]
 
-    def _end_step(self, inputs: Any = None, result: Any = None) -> None:
-        on_gpu = torch.cuda.is_initialized()
-        if on_gpu:
-            torch.cuda.synchronize()
-        end = time.perf_counter()
+    def _end_step(self) -> None:
+        end, on_gpu = _now(), torch.cuda.is_initialized()
         hardware = this_gpu() if on_gpu else this_cpu()
         counted = [(one.runs, list(one.calls.values())) for one in self._records]
         step = {
@@ -120,12 +136,20 @@ class _Clock:
             "format": "e4m3" if Has.FP8 in hardware.has else "int8" * (Has.INT8 in hardware.has),
             "work": work_by_format(counted),
             "loss": sum(map(float, self._losses)) if self._losses else None,
+            "samples": {} if self._trains else self._samples,
         }
-        self._tell(step if self._trains else step | _sampled(inputs, result))
-        self._has_compiled, self._losses, self._left = False, [], self._left - 1
+        self._tell(step)
+        self._has_compiled, self._losses, self._samples = False, [], {}
+        self._left -= 1
         if self._left <= 0:
-            raise Enough(0)
+            os._exit(0)  # an exception would run the program's `finally`, which may save
         self._start = time.perf_counter()
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def _sampled(inputs: Any, result: Any) -> Data:

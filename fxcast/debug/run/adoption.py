@@ -1,17 +1,21 @@
 """Decides how an unmodified program is compiled, whatever its own calls of `torch.compile` say."""
 
+import contextlib
 import functools
 import inspect
-import threading
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from fxcast.compat import is_compiled
 from fxcast.debug import compat
 from fxcast.debug.run.training import Training
 from fxcast.passes.graph.origin import is_torch
+
+_SURROUNDED = "fxcast_is_surrounded"
 
 Edit = Callable[[dict[str, Any]], dict[str, Any]]
 """Gives the arguments of `torch.compile`, from the program's."""
@@ -31,7 +35,7 @@ class Adoption:
         """Each outermost call of a model or a compiled function goes through `around`."""
         self._edit, self._training, self._around = edit, training, around
         self._compile, self._call = torch.compile, nn.Module.__call__
-        self._finds_models = self._has_compiled = self._is_searching = self._is_inside = False
+        self._finds_models = self._is_searching = self._is_inside = False
 
     def take_over_compile(self) -> None:
         @functools.wraps(self._compile)
@@ -43,8 +47,8 @@ class Adoption:
                 return self._compile(model, **arguments)
             if model is None:
                 return functools.partial(compile, **arguments)
-            self._has_compiled = True
-            compiled = self._compile(model, **self._edit(arguments))
+            with self._out_of_sight():
+                compiled = self._compile(model, **self._edit(arguments))
             if isinstance(compiled, nn.Module) or not self._finds_models:
                 return compiled
             return self._surrounded(compiled)
@@ -52,19 +56,19 @@ class Adoption:
         torch.compile = compile
 
     def find_models(self, compiles: bool) -> None:
-        """Each outermost module of the first step is one. If the program has compiled nothing,
-        and `compiles` says so, it is compiled in place.
+        """Each outermost module of the first step is one.
+
+        With `compiles` it is compiled in place, unless the program has compiled a part of it.
         """
-        found, self._finds_models = set[nn.Module](), True
+        found, process, self._finds_models = set[nn.Module](), os.getpid(), True
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            is_main = threading.current_thread() is threading.main_thread()
             if module in found or self._training.steps:
                 self._search(None)
-            elif is_main and next(module.parameters(), None) is not None:
+            elif os.getpid() == process and next(module.parameters(), None) is not None:
                 found.add(module)
                 function = compat.call_of(module)
-                if compiles and not self._has_compiled:
+                if compiles and not any(map(_is_compiled, module.modules())):
                     function = self._compile(function, **self._edit({}))
                 compat.set_call(module, self._surrounded(function))
             return self._call(module, *args, **kwargs)
@@ -75,20 +79,34 @@ class Adoption:
         self._is_searching = call is not None
         nn.Module.__call__ = call or self._call  # type: ignore[method-assign]
 
+    @contextlib.contextmanager
+    def _out_of_sight(self) -> Iterator[None]:
+        """Dynamo must not trace the search."""
+        if not self._is_searching:
+            yield
+            return
+        search = nn.Module.__call__
+        self._search(None)
+        try:
+            yield
+        finally:
+            self._search(search)
+
     def _surrounded(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or self._is_inside or self._training.is_in_backward:
                 return function(*args, **kwargs)
-            # Dynamo must not see the search.
-            search = nn.Module.__call__ if self._is_searching else None
-            if search:
-                self._search(None)
             self._is_inside = True
             try:
-                return self._around(function, *args, **kwargs)
+                with self._out_of_sight():
+                    return self._around(function, *args, **kwargs)
             finally:
                 self._is_inside = False
-                if search:
-                    self._search(search)
 
-        return functools.update_wrapper(call, inspect.unwrap(function), updated=())
+        functools.update_wrapper(call, inspect.unwrap(function), updated=())
+        vars(call)[_SURROUNDED] = True
+        return call
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return is_compiled(module) or hasattr(module.forward, _SURROUNDED)

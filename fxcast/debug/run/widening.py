@@ -8,15 +8,18 @@ from fxcast.debug.run.gather import gather
 from fxcast.debug.run.program import Program
 from fxcast.plan_file import lies_within
 
-_MOST_RERUNS = 8
+_MOST_RERUNS, _STEPS_AFTER = 8, 20
 
 
-def verified(run: Data, program: Program, progress: Callable[[str], None]) -> Data:
+def verified(
+    run: Data, program: Program, steps: int | None, progress: Callable[[str], None]
+) -> Data:
     """The run's plan, or a wider one. If none cures, the first stays, and says what it leaves."""
     plan, faults = run["plan"], _curable(run["numerics"]["faults"])
     if not faults:
         return plan  # type: ignore[no-any-return]
-    steps, precision = 1 + max(one["step"] for one in faults), plan["precision"]
+    # Once the weights are NaN, a run shows no later overflow.
+    steps, precision = steps or max(one["step"] for one in faults) + _STEPS_AFTER, plan["precision"]
     is_untried, first_left = "fp32" in precision.values(), None if precision else faults
     for _ in range(_MOST_RERUNS):
         if not is_untried and precision == (precision := _widened(precision, faults)):
@@ -29,9 +32,17 @@ def verified(run: Data, program: Program, progress: Callable[[str], None]) -> Da
         faults, is_untried = _curable(told[0]["faults"]), False
         first_left = first_left or faults
         if not faults:
-            others = [one for one in told[0]["faults"] if one not in faults]
+            others = [
+                one
+                for one in told[0]["faults"]
+                if _kind(one) in map(_kind, run["numerics"]["faults"])
+            ]
             return _with(plan, precision, others)
     return _with(plan, plan["precision"], first_left or faults)
+
+
+def _kind(fault: Data) -> tuple[str, ...]:
+    return fault["kind"], fault["source"], fault["module"]
 
 
 def _curable(faults: list[Data]) -> list[Data]:

@@ -14,7 +14,7 @@ def speed_of(program: Program, precision: dict[str, str], of_weights: bool) -> D
     runs, steps = [], _STEPS
     for options in (plain, {**planned, "precision": precision}):
         candidate = Candidate("fxcast", options, only_forward=of_weights)
-        runs.append((candidate, outcome := run_candidate(program, candidate, steps)))
+        runs.append((candidate, outcome := run_candidate(program, candidate, steps, None)))
         steps = len(outcome.told) or steps
     before, after = rows_of(runs, Budget(0, 0))
     problem = before["problem"] or after["problem"]

@@ -33,6 +33,14 @@ def as_text(run: Data) -> Iterator[Text]:
             "compare again.",
             "yellow",
         )
+    if not data["are_alike"]:
+        yield line(
+            "The runs did not start alike, as when one resumes from another's checkpoint. So no "
+            "lossy option is advised.",
+            "yellow",
+        )
+    if not data["trains"]:
+        yield line("If the program goes on to train, pass --task training.", "dim")
     yield line()
     yield from _advice(data["advice"])
 
@@ -47,14 +55,15 @@ def _cells(row: Data) -> tuple[str, ...]:
         size(row["peak_bytes"]) if row["peak_bytes"] else "-",
         f"{row['compile_seconds']:.0f} s",
         shares(row["work"]) if row["work"] else "-",
-        _change(row) + ", over the budget" * (not row["is_within_budget"]),
+        _change(row),
     )
 
 
 def _change(row: Data) -> str:
     for name, form in (("loss", "+.2%"), ("output", ".2%")):
         if (change := row[f"{name}_change"]) is not None:
-            return f"{name} {change if isinstance(change, str) else format(change, form)}"
+            shown = change if isinstance(change, str) else format(change, form)
+            return f"{name} {shown}" + ", over the budget" * (not row["is_within_budget"])
     return "not seen"
 
 
@@ -65,5 +74,5 @@ def _advice(best: Data | None) -> Iterator[Text]:
         yield line(f"No option gains over {best['name']}, at {best['speedup']:.2f}x.", "bold")
     else:
         yield line(f"The fastest within the budget, at {best['speedup']:.2f}x:")
-        call = f"torch.compile(model, backend='fxcast', options={best['options']})"
-        yield line(f"    model = {call}", "bold")
+        # In place, so that it holds for `generate` too.
+        yield line(f"    model.compile(backend='fxcast', options={best['options']})", "bold")

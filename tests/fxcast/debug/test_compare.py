@@ -15,10 +15,10 @@ from tests.fxcast.debug.command import execute, fxcast
 KEEP, INT8, INT4 = ({"weights": name} for name in ("keep", "int8", "int4"))
 
 
-def steps(seconds, loss=1.0, compiles=(), **more):
+def steps(seconds, loss=1.0, compiles=()):
     """Each is longer than the one before, as with growing batches."""
     usual = {"peak_bytes": 2**20, "trains": False, "hardware": "a CPU", "format": "int8"}
-    usual |= {"work": {"bf16": 3}, "loss": loss, **more}
+    usual |= {"work": {"bf16": 3}, "loss": loss, "samples": {}}
     times = [seconds * (1 + at) + 60 * (at in compiles) for at in range(8)]
     told = [usual | {"seconds": x, "has_compiled": at in compiles} for at, x in enumerate(times)]
     return Outcome(told, None)
@@ -38,7 +38,7 @@ def test_the_advice_is_the_fastest_within_the_budget(monkeypatch):
     assert [one["speedup"] for one in data["candidates"]] == [1, 1, 2, 4, 8]
     assert 100 < data["candidates"][2]["compile_seconds"] < 120
     assert "loss +0.60%, over the budget" in text
-    assert text.endswith("backend='fxcast', options={'weights': 'int8'})")
+    assert text.endswith("model.compile(backend='fxcast', options={'weights': 'int8'})")
 
 
 def test_a_failure_gets_a_row_and_a_nan_is_over_any_budget(monkeypatch):
@@ -55,27 +55,40 @@ def test_other_dropout_is_not_held_against_an_option(monkeypatch):
     assert data["advice"]["options"] == KEEP
 
 
-def test_outputs_are_compared_only_while_the_inputs_are_the_same(monkeypatch):
-    plain, ours = (steps(1, None, outputs=[3.0, 4.0], inputs="a") for _ in range(2))
-    ours.told[0]["outputs"] = [3.0, 4.5]
-    ours.told[1] |= {"outputs": [9.0, 9.0], "inputs": "b"}
+def sampled(*outputs, inputs="a"):
+    return {str(at): {"outputs": one, "inputs": inputs} for at, one in enumerate(outputs)}
+
+
+def test_each_models_outputs_are_compared_while_the_inputs_are_the_same(monkeypatch):
+    plain, ours = steps(1, None), steps(1, None)
+    plain.told[0]["samples"] = plain.told[1]["samples"] = sampled([100.0], [3.0, 4.0])
+    ours.told[0]["samples"] = sampled([100.0], [3.0, 4.5])
+    ours.told[1]["samples"] = sampled([9.0], [9.0, 9.0], inputs="b")
     data, _ = compared(monkeypatch, plain, plain, ours)
     assert data["candidates"][2]["output_change"] == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(("first", "later"), [(None, None), (2.0, 1.0)], ids=["unseen", "resumed"])
+def test_no_lossy_option_is_advised_without_a_measure(monkeypatch, first, later):
+    runs = steps(4, first), *(steps(seconds, later) for seconds in (4, 2, 1))
+    assert compared(monkeypatch, *runs)[0]["advice"]["options"] == KEEP
 
 
 SCRIPT = """
 import sys, torch
 from torch import nn
 
-model, trains = nn.Linear(256, 256), sys.argv[1] == "train"
+table, model, trains = nn.Embedding(99, 256), nn.Linear(256, 256), sys.argv[1] == "train"
 optimizer = torch.optim.SGD(model.parameters(), 0.1) if trains else None
-for step in range(6):
-    with torch.autocast("cpu"), torch.set_grad_enabled(trains):
-        y = model(torch.randn(64, 256))
-    if trains:
-        y.float().square().mean().backward()
-        optimizer.step()
-print("saved", file=open("saves", "a"))
+try:
+    for step in range(6):
+        with torch.autocast("cpu"), torch.set_grad_enabled(trains):
+            y = model(table(torch.randint(99, (64,))))
+        if trains:
+            y.float().square().mean().backward()
+            optimizer.step()
+finally:
+    print("saved", file=open("saves", "a"))
 """
 
 
