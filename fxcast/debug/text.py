@@ -44,6 +44,10 @@ def counted(rows: Iterable[Sequence[object]]) -> list[tuple[object, ...]]:
     return [(count, *row) for row, count in Counter(map(tuple, rows)).items()]
 
 
+def tally(values: list[str]) -> str:
+    return ", ".join(f"{n} {value}" for value, n in Counter(values).most_common()) or "none"
+
+
 def short(source: str) -> str:
     """`file:line`, relative to the working folder or to site-packages."""
     _, found, rest = source.rpartition("site-packages/")

@@ -207,7 +207,8 @@ def test_a_disabled_pass_is_reported_and_changes_no_result(name):
             return x.half().float() @ w
 
     x, w = torch.randint(-9, 9, (2, 32, 32)).float()
-    w = (w.abs() + 1).requires_grad_(name in ("saved", "unreached"))  # they need a backward
+    needs_a_backward = name in ("overwritten", "saved", "unreached")
+    w = (w.abs() + 1).requires_grad_(needs_a_backward)
     with fxcast.explaining() as report:
         assert_matches_eager(layer, [x * 1e4, w], disable=[name])
     assert "skipped" in {decision.what for decision in report.decisions()}

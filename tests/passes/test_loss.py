@@ -124,28 +124,31 @@ def test_the_graph_has_no_logits():
 %1: fp32[1100, 24] = input
 %2: fp32[1100] = input
 %3: int64[2, 3] = input
-%4: int64[6] = view(%3, [-1])
-%5: bf16[2, 3, 24] = cast(%0, bf16)
-%6: bf16[6, 24] = view(%5, [-1, 24])
-%7: bf16[1100] = cast(%2, bf16)
-%8: int64[6] = view(%4, [-1])
-%9: bool[6] = ne(%8, -100)
-%10: int64[] = scalar_tensor(0, dtype=int64, layout=torch.strided, device=device(type='cpu'))
-%11: int64[6] = where(%9, %8, %10)
-%12 = head_sums(%6, %1, None, None, None, %7, 1100, 1.0, 0.0, %11, None, None)
-%13: fp32[4, 6] = %12[0]
-%14 = unbind(%13)
-%15: fp32[6] = %14[0]
-%16: fp32[6] = %14[1]
-%17: fp32[6] = %14[2]
-%18: fp32[6] = sub(%17, %15)
-%19: fp32[6] = sub(%18, %16)
-%20: fp32[6] = neg(%19)
-%21: fp32[6] = mul(%20, 1.0)
-%22: fp32[] = scalar_tensor(0, dtype=fp32, layout=torch.strided, device=device(type='cpu'))
-%23: fp32[6] = where(%9, %21, %22)
-%24: fp32[] = sum(%23)
-return [%24]""",
+%4: fp32[2, 3, 24] = alias(%0)
+%5: fp32[1100, 24] = alias(%1)
+%6: fp32[1100] = alias(%2)
+%7: int64[6] = view(%3, [-1])
+%8: bf16[2, 3, 24] = cast(%4, bf16)
+%9: bf16[6, 24] = view(%8, [-1, 24])
+%10: bf16[1100] = cast(%6, bf16)
+%11: int64[6] = view(%7, [-1])
+%12: bool[6] = ne(%11, -100)
+%13: int64[] = scalar_tensor(0, dtype=int64, layout=torch.strided, device=device(type='cpu'))
+%14: int64[6] = where(%12, %11, %13)
+%15 = head_sums(%9, %5, None, None, None, %10, 1100, 1.0, 0.0, %14, None, None)
+%16: fp32[4, 6] = %15[0]
+%17 = unbind(%16)
+%18: fp32[6] = %17[0]
+%19: fp32[6] = %17[1]
+%20: fp32[6] = %17[2]
+%21: fp32[6] = sub(%20, %18)
+%22: fp32[6] = sub(%21, %19)
+%23: fp32[6] = neg(%22)
+%24: fp32[6] = mul(%23, 1.0)
+%25: fp32[] = scalar_tensor(0, dtype=fp32, layout=torch.strided, device=device(type='cpu'))
+%26: fp32[6] = where(%12, %24, %25)
+%27: fp32[] = sum(%26)
+return [%27]""",
     )
 
 

@@ -14,6 +14,7 @@ from fxcast.debug.text import (
     short,
     size,
     table,
+    tally,
     with_layers_alike,
 )
 from fxcast.debug.views import overview
@@ -69,7 +70,8 @@ def as_text(run: Data) -> Iterator[Text]:
         return
     for kind in ("regions", "ops", "casts", "saved", "kept", "rewritten", "skipped"):
         data[kind] = with_layers_alike(data[kind])
-    yield from overview.as_text(data, _totals(data["saved"]))
+    if opening := list(overview.as_text(data, _totals(data["saved"]))):
+        yield from (*opening, line())
     yield from _first_screen(data)
     if data["regions"]:
         yield from heading("Autocast regions, as written and as folded")
@@ -113,9 +115,6 @@ def as_text(run: Data) -> Iterator[Text]:
 
 
 def _first_screen(data: Data) -> Iterator[Text]:
-    def tally(values: list[str]) -> str:
-        return ", ".join(f"{n} {value}" for value, n in Counter(values).most_common()) or "none"
-
     breaks, casts = data["graph_breaks"], data["casts"]
     inside = sum(one["in_region"] for one in breaks)
     yield line(f"Graphs: {data['graphs']}; breaks: {len(breaks)}, {inside} inside a region", "bold")
@@ -131,8 +130,6 @@ def _first_screen(data: Data) -> Iterator[Text]:
     )
     for title in ("rewritten", "skipped"):
         yield line(f"{title.capitalize()}: {tally([one['what'] for one in data[title]])}")
-    if data["kept"]:
-        yield line(f"Weights: {tally([one['what'] for one in data['kept']])}")
     if len(casts) > _FIRST_SCREEN_ROWS:
         yield from heading("Largest casts")
         largest = sorted(casts, key=lambda cast: -cast["bytes"])[:_FIRST_SCREEN_ROWS]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from rich.text import Text
 
 from fxcast.debug.data import Data
-from fxcast.debug.text import line, shares, size, with_layers_alike
+from fxcast.debug.text import line, shares, size, tally, with_layers_alike
 from fxcast.passes.verdicts import Verdict
 
 _LARGEST = 3
@@ -71,7 +71,8 @@ def as_text(data: Data, saved: list[str]) -> Iterator[Text]:
     if data["formats"]:
         yield line(f"Products: {shares(data['formats'])}", "bold")
     if data["kept"]:
-        yield line(f"Kept: {size(data['kept_bytes'])} of weights", "bold")
+        kinds = tally([one["what"] for one in data["kept"]])
+        yield line(f"Kept: {size(data['kept_bytes'])}, {kinds}", "bold")
     if data["saved"]:
         yield line("Saved for backward: {} before, {} after".format(*saved), "bold")
     if data["left_alone"]:
@@ -79,4 +80,3 @@ def as_text(data: Data, saved: list[str]) -> Iterator[Text]:
     for one in data["left_alone"]:
         text = f"{one['share']:4.0%} {one['module']}: {one['why']}"
         yield from map(line, _WRAPPER.wrap(text))
-    yield line()
