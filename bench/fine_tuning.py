@@ -75,14 +75,29 @@ def _bytes(tensors: Any) -> int:
     return sum(map(of, filter(torch.is_tensor, tensors)))
 
 
+def _loss(model: nn.Module, ids: Tensor) -> Tensor:
+    return model(input_ids=ids, labels=ids, use_cache=False).loss
+
+
+def _compare_gradients(ids: Tensor) -> None:
+    model = Recipe().model().to(ids.device).train()
+
+    def gradient(loss: Callable[..., Tensor], autocasts: bool = True) -> Tensor:
+        with torch.autocast(ids.device.type, torch.bfloat16, autocasts):
+            result = loss(model, ids)
+        return torch.cat([one.flatten() for one in torch.autograd.grad(result, model.parameters())])
+
+    exact = gradient(_loss, autocasts=False).double()
+    for name in ("eager", "fxcast"):
+        loss = torch.compile(_loss, backend=name, dynamic=False, disable=name == "eager")
+        print(f"{name}: {(gradient(loss) - exact).norm() / exact.norm():.2%} from fp32's")
+
+
 def _prepared(recipe: Recipe, ids: Tensor) -> tuple[Callable[[], None], list[int]]:
     """Its step, and the bytes of the weights, of the moments and of the step's peak."""
     model = recipe.model().to(ids.device).train()
     optimizer = recipe.optimizer(model)
-
-    @torch.compile(backend=recipe.backend, options=recipe.options, dynamic=False)
-    def loss(model: nn.Module, ids: Tensor) -> Tensor:
-        return model(input_ids=ids, labels=ids, use_cache=False).loss
+    loss = torch.compile(_loss, backend=recipe.backend, options=recipe.options, dynamic=False)
 
     def step() -> None:
         with torch.autocast(ids.device.type, torch.bfloat16):
@@ -102,6 +117,7 @@ def main() -> None:
     parser.add_argument("recipes", nargs="*", choices=[[], *RECIPES], metavar="RECIPE")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--gradients", action="store_true", help="gives their error with no option")
     arguments = parser.parse_args()
     keep_freed_memory()
     transformers.logging.set_verbosity_error()
@@ -109,6 +125,9 @@ def main() -> None:
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True  # as `attach` does
     print(describe_machine(arguments.device))
     ids = prose_windows(SMOL).flatten()[None, :_TOKENS].to(arguments.device)
+    if arguments.gradients:
+        _compare_gradients(ids)
+        return
     prepared = {name: _prepared(RECIPES[name], ids) for name in arguments.recipes or RECIPES}
     steps = {name: step for name, (step, _) in prepared.items()}
     timings = measure(steps, rounds=arguments.rounds, warm_up=False)

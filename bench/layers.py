@@ -1,6 +1,7 @@
 """The layers on which 8-bit products are measured, and the ways to run them."""
 
 import copy
+import types
 from collections.abc import Callable
 
 import torch
@@ -67,11 +68,17 @@ def with_torchao(model: nn.Module, codes: str, scaling: str, trains: bool = True
     return model
 
 
+def _call(model: nn.Module, x: Tensor) -> Tensor:
+    return model(x)
+
+
 def stepper(
     model: nn.Module, x: Tensor, trains: bool, autocasts: bool = True, **how: object
 ) -> Callable[[], Tensor]:
     """One step under bf16 autocast. `how` are the arguments of `torch.compile`."""
-    compiled = torch.compile(model, dynamic=False, **how)
+    # Its own code, since Dynamo's giving up on a frame would hold for every contender.
+    own = types.FunctionType(_call.__code__.replace(), globals())
+    compiled = torch.compile(own, dynamic=False, **how)
     x, seed = x.detach().requires_grad_(trains), torch.randn_like(x)
 
     def step() -> Tensor:
@@ -79,7 +86,7 @@ def stepper(
             torch.set_grad_enabled(trains),
             torch.autocast(x.device.type, torch.bfloat16, autocasts),
         ):
-            y = compiled(x)
+            y = compiled(model, x)
         if trains:
             model.zero_grad()
             x.grad = None

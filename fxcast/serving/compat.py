@@ -109,8 +109,14 @@ def serialized(compiled: Any) -> bytes | None:
     return Bundle.serialize_compile_artifacts(Bundle(compiled)) if can_be else None
 
 
+WRAPPER_BUILD = {"cpp_wrapper_build_separate": True, "aot_inductor.compile_wrapper_opt_level": "O0"}
+"""A step's wrapper only calls kernels, and optimizing it would take minutes."""
+
+
 def deserialized(code: bytes) -> Callable[..., Any]:
-    return Bundle.deserialize_compile_artifacts(code).compiled_fn  # type: ignore[no-any-return]
+    """Inductor finds the built wrapper only under the settings that it was built with."""
+    with inductor_config.patch(WRAPPER_BUILD):
+        return Bundle.deserialize_compile_artifacts(code).compiled_fn  # type: ignore[no-any-return]
 
 
 def caches_are_on() -> bool:

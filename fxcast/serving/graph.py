@@ -167,9 +167,7 @@ def _drop_unread(module: fx.GraphModule, count: int) -> list[int]:
 def _completed(options: Mapping[str, Any], state: State, call: Call) -> dict[str, Any]:
     return {
         "cpp_wrapper": all(one.is_cpu for one in state.parts),
-        # The wrapper only calls kernels, and optimizing it would take minutes.
-        "cpp_wrapper_build_separate": True,
-        "aot_inductor.compile_wrapper_opt_level": "O0",
+        **compat.WRAPPER_BUILD,
         # The inputs are made here, and `Lookups` has checked the indices.
         "size_asserts": False,
         "assert_indirect_indexing": False,

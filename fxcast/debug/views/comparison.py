@@ -8,6 +8,7 @@ from fxcast.debug.data import VERSION, Data
 from fxcast.debug.errors import InputError
 from fxcast.debug.text import duration, line, shares, size, table
 
+_SHORTEST_RUN = 0.5
 _HEADER = "", "step", "speed", "peak memory", "compiling", "products", "change"
 
 
@@ -39,6 +40,8 @@ def as_text(run: Data) -> Iterator[Text]:
             "lossy option is advised.",
             "yellow",
         )
+    if any(row["seconds"] and row["seconds"] * data["steps"] < _SHORTEST_RUN for row in rows):
+        yield line("These steps are short, so their speeds may be off by a quarter.", "yellow")
     if not data["trains"]:
         yield line("If the program goes on to train, pass --task training.", "dim")
     yield line()

@@ -17,10 +17,11 @@ from tests.fxcast.serving.models import assert_generates_as_in_eager, in_eager, 
 
 SECOND_PROCESS = """
 import sys, torch
+from torch._inductor import cpp_builder
 from fxcast.frameworks.transformers import serve
 from fxcast.serving import generation
 
-generation.compile_step = None
+generation.compile_step = cpp_builder.CppBuilder.build = None
 print(serve(sys.argv[1]).generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4).tolist())
 """
 
