@@ -21,7 +21,11 @@ from torch._inductor import cpp_builder
 from fxcast.frameworks.transformers import serve
 from fxcast.serving import generation
 
-generation.compile_step = cpp_builder.CppBuilder.build = None
+def only_preprocess(self, build=cpp_builder.CppBuilder.build):
+    assert not self.get_target_file_path().endswith((".so", ".o"))
+    build(self)
+
+generation.compile_step, cpp_builder.CppBuilder.build = None, only_preprocess
 print(serve(sys.argv[1]).generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4).tolist())
 """
 
