@@ -2,8 +2,8 @@
 
 A block of classes has its own rows of the weight. So each of those is read, cast or decoded once,
 and its gradient is one product, as in eager. Backward computes each block again.
-torch's `linear_cross_entropy` and Inductor's `auto_chunker` split the rows, and take the gradient in
-the forward, before a loss scale is known.
+torch's `linear_cross_entropy` and Inductor's `auto_chunker` split the rows, and take the gradient
+in the forward, before a loss scale is known.
 """
 
 from collections.abc import Iterator
