@@ -164,13 +164,15 @@ def tracing_anew() -> contextlib.AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
+def without_graph_caches() -> Iterator[None]:
+    with inductor_config.patch(fx_graph_cache=False, fx_graph_remote_cache=False), tracing_anew():
+        yield
+
+
+@contextlib.contextmanager
 def running_every_pass() -> Iterator[None]:
     """Keep Inductor from skipping passes, on a cache hit or by putting the backward off."""
-    with (
-        inductor_config.patch(fx_graph_cache=False, fx_graph_remote_cache=False),
-        tracing_anew(),
-        aot_config.patch(force_non_lazy_backward_lowering=True),
-    ):
+    with without_graph_caches(), aot_config.patch(force_non_lazy_backward_lowering=True):
         yield
 
 

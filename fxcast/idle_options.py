@@ -24,7 +24,7 @@ from fxcast.passes.graph.roles import is_product
 from fxcast.passes.graph.subgraphs import calls_in
 from fxcast.passes.verdicts import Verdict
 
-OPTIONS = "matmul", "weights", "activations", "wire", "precision"
+LOSSY_OPTIONS = "matmul", "weights", "activations", "wire", "precision"
 
 # A run may evaluate before it trains.
 _CALLS_BEFORE_TRAINING = 100
@@ -80,7 +80,7 @@ def witness_for(options: Mapping[str, Any]) -> Witness | None:
     if shapers and not any(map(options.get, ("matmul", "precision", "weights"))):
         cure = "it shapes 8-bit products, so add 'matmul'"
         warnings.warn(f"fxcast: {shapers[0]!r} has no effect: {cure}.", stacklevel=4)
-    return Witness() if any(map(options.get, OPTIONS)) else None
+    return Witness() if any(map(options.get, LOSSY_OPTIONS)) else None
 
 
 @contextlib.contextmanager
@@ -113,7 +113,7 @@ def noting_effects(module: fx.GraphModule, compilation: Compilation) -> Iterator
 
 def _asked(compilation: Compilation) -> list[str]:
     options = compilation.context.options
-    names = [one for one in OPTIONS if getattr(options, one)]
+    names = [one for one in LOSSY_OPTIONS if getattr(options, one)]
     has_codes = any(format in SCHEMES for _, format in options.precision)
     has_codes = has_codes and not (options.matmul or options.weights)  # or those will say it
     return [one for one in names if one != "precision" or has_codes]

@@ -71,6 +71,10 @@ def bare_model(model: object, function: str) -> nn.Module:
     return model if inner is None else bare_model(inner, function)
 
 
+def is_adapter(name: str) -> bool:
+    return any(part.startswith("lora_") for part in name.split("."))
+
+
 def layers_of(model: nn.Module) -> list[Layer]:
     holders: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
     applying: dict[int, dict[str, nn.Module]] = defaultdict(dict)

@@ -11,7 +11,7 @@ from rich.progress import track
 from torch import Tensor, nn
 
 from fxcast.codegen.quant.scheme import INT4, WEIGHT_SCHEMES, Scheme
-from fxcast.layers import Layer, bare_model, layers_of
+from fxcast.layers import Layer, bare_model, is_adapter, layers_of
 from fxcast.module_tree import unwrapped
 from fxcast.passes.weights.coded import HEAD, Coded, encode, encode_for_inputs
 from fxcast.passes.weights.shrunk import ShrunkWeight
@@ -67,7 +67,7 @@ def _choose(model: nn.Module, format: str, precision: Plan) -> dict[Layer, Schem
         if planned == "mxfp8":
             raise ValueError(f"fxcast: no weight is held in mxfp8; give {layer.name!r} 'e4m3'")
         scheme = WEIGHT_SCHEMES.get(planned or (HEAD.name if layer.is_head else format))
-        is_an_adapter = any(part.startswith("lora_") for part in layer.name.split("."))
+        is_an_adapter = is_adapter(layer.name)
         if not scheme or layer.is_router or is_an_adapter or isinstance(layer.weight, ShrunkWeight):
             continue
         if layer.weight.is_meta:

@@ -253,16 +253,6 @@ def on_compiling(hear: Callable[[], None]) -> None:
     callback_handler.register_start_callback(lambda *_: hear())
 
 
-@contextlib.contextmanager
-def compiling_without_graph_caches() -> Iterator[None]:
-    """For any backend. A report needs that of ours."""
-    with (
-        torch._inductor.config.patch(fx_graph_cache=False),
-        torch._functorch.config.patch(enable_autograd_cache=False),
-    ):
-        yield
-
-
 def in_plain_words(reason: str) -> str:
     """The first line of one of Dynamo's reasons."""
     first = reason.strip().partition("\n")[0]

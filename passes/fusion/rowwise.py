@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxcast.codegen.cpu.rows import MOST_INPUTS
 from fxcast.codegen.ir import ELEMENT, Binary, Constant, Kernel, Load, Output, Round, Unary, Value
@@ -187,12 +187,12 @@ def _source(node: fx.Node, user: fx.Node) -> tuple[fx.Node, bool, bool]:
 def _extent(node: fx.Node, user: fx.Node) -> tuple[bool, bool] | None:
     """Whether an operand differs by row and by column. None if it is broadcast in another way."""
     shape, whole = value(node).shape, value(user).shape
-    if _same(shape, whole):
+    if nodes.same_sizes(shape, whole):
         return True, True
-    if _same(shape, (*whole[:-1], 1)):
+    if nodes.same_sizes(shape, (*whole[:-1], 1)):
         return True, False
     if statically_known_true(math.prod(shape[:-1]) == 1):
-        is_a_row = _same(shape[-1:], whole[-1:])
+        is_a_row = nodes.same_sizes(shape[-1:], whole[-1:])
         return (
             (False, is_a_row) if is_a_row or statically_known_true(math.prod(shape) == 1) else None
         )
@@ -203,8 +203,4 @@ def _is_like(one: fx.Node, other: fx.Node) -> bool:
     """Whether both are the same matrix, apart from how their rows are grouped."""
     first, second = value(one), value(other)
     sizes = [(*x.shape[-1:], x.numel()) for x in (first, second) if isinstance(x, torch.Tensor)]
-    return len(sizes) == 2 and _same(*sizes)
-
-
-def _same(one: Any, other: Any) -> bool:
-    return len(one) == len(other) and statically_known_true(sym_eq(tuple(one), tuple(other)))
+    return len(sizes) == 2 and nodes.same_sizes(*sizes)

@@ -1,8 +1,11 @@
-"""Adds calls to Dynamo's graph."""
+"""Reads and adds the calls of Dynamo's graph."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import fx
 
 from fxcast.passes import compat
@@ -11,6 +14,20 @@ from fxcast.passes.graph.origin import mark, origin_of
 
 Target = str | Callable[..., Any]
 """The name of a method, or a function."""
+
+_AT = (operator.matmul, torch.matmul, torch.mm, "matmul", "mm")
+
+
+def linear_operands(call: fx.Node) -> tuple[Any, Any, Any] | None:
+    """Its rows, matrix and bias. Only `linear` takes the matrix with a row for each output."""
+    if call.target is F.linear:
+        named = dict(zip(("input", "weight", "bias"), call.args, strict=False)) | dict(call.kwargs)
+        return named.get("input"), named.get("weight"), named.get("bias")
+    if call.target in (torch.addmm, "addmm") and len(call.args) == 3 and not call.kwargs:
+        return call.args[1], call.args[2], call.args[0]
+    if call.target in _AT and len(call.args) == 2 and not call.kwargs:
+        return call.args[0], call.args[1], None
+    return None
 
 
 def add_call(call: fx.Node, target: Target, *args: Any, **kwargs: Any) -> fx.Node:

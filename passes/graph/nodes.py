@@ -141,6 +141,10 @@ def gradients(graph: fx.Graph) -> set[fx.Node]:
     return found
 
 
+def same_sizes(one: Any, other: Any) -> bool:
+    return len(one) == len(other) and statically_known_true(sym_eq(tuple(one), tuple(other)))
+
+
 def same_strides(one: torch.Tensor, other: torch.Tensor) -> bool:
     return statically_known_true(sym_eq(one.stride(), other.stride()))
 

@@ -38,7 +38,7 @@ def loss(graph: fx.Graph, context: Context) -> list[Decision]:
     for found in filter(None, map(spelling.loss_of, list(graph.nodes))):
         if _is_large(found) and (decision := _try(found, context)):
             decisions.append(decision)
-    if graph.owning_module is not None:
+    if decisions and graph.owning_module is not None:
         graph.owning_module.recompile()
     return decisions
 

@@ -2,18 +2,18 @@
 
 import inspect
 import math
-import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import SymFloat, SymInt, Tensor, fx
-from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from fxcast.passes import compat
+from fxcast.passes.graph.calls import linear_operands
 from fxcast.passes.graph.effects import is_view
-from fxcast.passes.graph.nodes import example
+from fxcast.passes.graph.nodes import example, same_sizes
 from fxcast.passes.graph.origin import call_name
 
 _CASTS = ("float", "to", "type", "type_as", "half", "bfloat16", "contiguous", "clone")
@@ -68,7 +68,7 @@ def loss_of(call: fx.Node) -> Loss | None:
         return _gathered(call)
     if call.target not in (F.cross_entropy, F.nll_loss):
         return None
-    given = arguments_of(call)
+    given = _arguments_of(call)
     numbers = _number(given["ignore_index"]), _number(given.get("label_smoothing", 0.0))
     if None in numbers or given["size_average"] is not None or given["reduce"] is not None:
         return None
@@ -78,7 +78,7 @@ def loss_of(call: fx.Node) -> Loss | None:
     return Loss(call, given["input"], given["target"], 1, call.target is F.nll_loss, *how)
 
 
-def arguments_of(call: fx.Node) -> dict[str, Any]:
+def _arguments_of(call: fx.Node) -> dict[str, Any]:
     """Of a function that is written in Python."""
     assert callable(call.target)
     bound = inspect.signature(call.target).bind(*call.args, **call.kwargs)
@@ -93,7 +93,7 @@ def _gathered(call: fx.Node) -> Loss | None:
         return None
     shape = list(example(source).shape)
     shape[dim] = 1
-    fits = _same(shape, example(index).shape) and example(index).dtype == torch.int64
+    fits = same_sizes(shape, example(index).shape) and example(index).dtype == torch.int64
     return Loss(call, source, index, dim, True, sign=-1) if fits else None
 
 
@@ -109,19 +109,11 @@ def layer_before(node: fx.Node) -> Layer | None:
 
 
 def _layer_of(call: fx.Node) -> Layer | None:
-    given: Any = call.args
-    if call.target is F.linear:
-        named: Any = dict(zip(("input", "weight", "bias"), given, strict=False)) | dict(call.kwargs)
-        layer = Layer(call, named["input"], named["weight"], False, named.get("bias"))
-    elif call.kwargs:
+    if not (operands := linear_operands(call)):
         return None
-    elif call.target in (torch.addmm, "addmm") and len(given) == 3:
-        layer = Layer(call, given[1], given[2], True, given[0])
-    elif call.target in (operator.matmul, torch.matmul, torch.mm, "matmul", "mm"):
-        layer = Layer(call, given[0], given[1], True, None)
-    else:
-        return None
-    has_a_row = not layer.bias or _same(example(layer.bias).shape, example(call).shape[-1:])
+    x, weight, bias = operands
+    layer = Layer(call, x, weight, call.target is not F.linear, bias)
+    has_a_row = not layer.bias or same_sizes(example(layer.bias).shape, example(call).shape[-1:])
     is_plain = example(layer.weight).dim() == 2 <= example(layer.x).dim()
     return layer if has_a_row and is_plain else None
 
@@ -159,11 +151,15 @@ def _step(call: fx.Node, source: fx.Node, logits: Logits, dtype: torch.dtype) ->
     if name in _TRANSPOSES:
         order = [0, -1, *range(1, before.dim() - 1)]
         moved = [of[dim] for of in (before.shape, before.stride()) for dim in order]
-        is_moved = is_view(call) and _same(moved, (*after.shape, *after.stride()))
+        is_moved = is_view(call) and same_sizes(moved, (*after.shape, *after.stride()))
         return replace(logits, class_dim=1) if is_moved else None
-    if not _same(after.shape[-1:], before.shape[-1:]):
+    if not same_sizes(after.shape[-1:], before.shape[-1:]):
         return None
-    if name == "getitem" and is_view(call) and _same(after.stride()[-1:], before.stride()[-1:]):
+    if (
+        name == "getitem"
+        and is_view(call)
+        and same_sizes(after.stride()[-1:], before.stride()[-1:])
+    ):
         return replace(logits, slices=(*logits.slices, call))
     return logits if name in _RESHAPES and after.dtype == before.dtype else None
 
@@ -189,7 +185,3 @@ def _number(argument: Any) -> Any:
     if isinstance(number, SymInt | SymFloat):
         return None if number.node.hint is None else guard_scalar(number)
     return number if isinstance(number, int | float) else None
-
-
-def _same(one: Any, other: Any) -> bool:
-    return len(one) == len(other) and statically_known_true(sym_eq(tuple(one), tuple(other)))

@@ -1,6 +1,5 @@
 """Keeps the weight of a product of rows and one matrix, however that is spelled."""
 
-import operator
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,7 +10,7 @@ from fxcast.codegen.cpu.packed import LONGEST_INT32_SUM
 from fxcast.codegen.products.table import why_emulated, why_slow
 from fxcast.codegen.quant.scheme import INT4, WEIGHT_SCHEMES, Scheme, scheme_for
 from fxcast.passes.context import Context
-from fxcast.passes.graph.calls import add_call
+from fxcast.passes.graph.calls import add_call, linear_operands
 from fxcast.passes.graph.nodes import example
 from fxcast.passes.graph.origin import origin_of
 from fxcast.passes.graph.roles import ROUTER
@@ -20,8 +19,6 @@ from fxcast.passes.weights.coded import HEAD, plus_means
 from fxcast.passes.weights.editor import Editor
 from fxcast.passes.weights.forms import Matrix
 from fxcast.passes.weights.sources import Step, Weight, Weights
-
-_AT = (operator.matmul, torch.matmul, torch.mm, "matmul", "mm")
 
 
 @dataclass(frozen=True)
@@ -35,15 +32,7 @@ class Linear:
 
 
 def linear_of(call: fx.Node, weights: Weights) -> Linear | None:
-    if call.target is F.linear:
-        named = dict(zip(("input", "weight", "bias"), call.args, strict=False)) | dict(call.kwargs)
-        rows, matrix, bias = (named.get(name) for name in ("input", "weight", "bias"))
-    elif call.target in (torch.addmm, "addmm") and len(call.args) == 3 and not call.kwargs:
-        bias, rows, matrix = call.args
-    elif call.target in _AT and len(call.args) == 2 and not call.kwargs:
-        (rows, matrix), bias = call.args, None
-    else:
-        return None
+    rows, matrix, bias = linear_operands(call) or (None, None, None)
     if not (isinstance(rows, fx.Node) and isinstance(matrix, fx.Node)):
         return None
     if not weights.is_parameter(matrix) or example(matrix).dim() != 2:

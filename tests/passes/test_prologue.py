@@ -101,8 +101,8 @@ MUTANTS = [
     Mutant(
         "prologue",
         "a value for each position is taken for one for each row",
-        "if _same(shape, (*whole[:-1], 1)):",
-        "if _same(shape[-1:], (1,)):",
+        "if nodes.same_sizes(shape, (*whole[:-1], 1)):",
+        "if nodes.same_sizes(shape[-1:], (1,)):",
         file="rowwise",
     )
 ]

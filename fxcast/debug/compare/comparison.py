@@ -13,6 +13,7 @@ from fxcast.debug.errors import InputError
 from fxcast.debug.invocation import progress_bar
 from fxcast.debug.run.child import Outcome, run_child
 from fxcast.debug.run.program import Program
+from fxcast.idle_options import LOSSY_OPTIONS
 
 _LEAST_GAIN, _FEWEST_STEPS, _MOST_DRIFT = 1.03, 3, 0.1
 
@@ -86,8 +87,7 @@ def _suited(trains: bool, format: str, is_wide: bool) -> Iterator[Options]:
 
 
 def _is_lossy(options: Options) -> bool:
-    asked = map(options.get, ("matmul", "weights", "activations", "precision", "wire"))
-    return any(one and one != "keep" for one in asked)
+    return any(one and one != "keep" for one in map(options.get, LOSSY_OPTIONS))
 
 
 def _name_of(candidate: Candidate) -> str:

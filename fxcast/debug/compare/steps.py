@@ -56,7 +56,7 @@ def measure(
     for seed in (random.seed, numpy.random.seed, torch.manual_seed):
         seed(0)
     training = Training()
-    with recording() as records, training.following(), compat.compiling_without_graph_caches():
+    with recording() as records, training.following(), backend_compat.without_graph_caches():
         clock = _Clock(tell, training, records, steps, task)
         is_eager = program.is_a_model and not candidate.backend
         edit = (lambda _: {"disable": True}) if is_eager else candidate.arguments

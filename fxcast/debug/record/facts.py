@@ -51,7 +51,8 @@ def calls(graph: fx.Graph) -> dict[str, dict[str, Any]]:
         origin = origin_of(node)
         if node.op.startswith("call_") and _is_float(result):
             inputs = [one.meta.get("example_value") for one in node.all_input_nodes]
-            formats[node], work = _format(node, formats), call_work(node)
+            work = call_work(node)
+            formats[node] = _format(node, work, formats)
             if work < found.get(_key(node), {}).get("work", 0):  # a pass has added a later step
                 continue
             found[_key(node)] = {
@@ -66,18 +67,18 @@ def calls(graph: fx.Graph) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _format(call: fx.Node, earlier: dict[object, str]) -> str:
+def _format(call: fx.Node, work: int, earlier: dict[object, str]) -> str:
     """That of a product's narrowest operand, and of any other call's result."""
     origin, dtype = origin_of(call), nodes.example(call).dtype
     operands = [one for source in call.all_input_nodes for one in nodes.tensors_of(source)]
     codes = [one.coded.codes.dtype for one in operands if isinstance(one, ShrunkWeight)]
     codes += [operands[1].dtype] if call.target in (KEPT_PRODUCT, KEPT_GROUPS) else []
-    if codes and call_work(call):
+    if codes and work:
         return "int4" if codes[0] == torch.int32 else dtype_name(codes[0])
-    if origin.call in PRODUCTS and not call_work(call) and call.args:  # a part of a merged one
+    if origin.call in PRODUCTS and not work and call.args:  # a part of a merged one
         return earlier.get(call.args[0], dtype_name(dtype))
     is_planned = dtype.itemsize == 2 and origin.format in ("fp32", "bf16", "fp16")
-    return origin.format if is_planned and call_work(call) else dtype_name(dtype)
+    return origin.format if is_planned and work else dtype_name(dtype)
 
 
 def add_codes(found: dict[str, dict[str, Any]], decisions: list[Decision]) -> None:

@@ -21,6 +21,7 @@ from fxcast.debug.run.training import Training
 from fxcast.debug.tune.ladder import Step, largest_within, ranked
 from fxcast.debug.tune.replay import Playback, Rounding, sizes_of
 from fxcast.debug.tune.tape import Recorded, Tape
+from fxcast.layers import is_adapter
 from fxcast.module_tree import unwrapped
 from fxcast.passes.graph.roles import is_head, is_named_head
 from fxcast.plan_file import plan_for
@@ -160,7 +161,7 @@ def _bytes_saved(modules: dict[str, _Module], replay: Playback) -> Gains:
     of_heads, of_bytes = (Rounding(SCHEMES["int8"], False, is_head) for is_head in (True, False))
     gains: Gains = {one: Counter() for one in (of_heads, of_bytes, Rounding(INT4, False))}
     for name, one in modules.items():
-        if any(part.startswith("lora_") for part in name.split(".")):
+        if is_adapter(name):
             one.why_wide = "it is an adapter"
             continue
         count = _elements(one, replay)
